@@ -1,0 +1,2 @@
+_target_: lightning_pastacc.experiments.models.cnn
+batch_norm: true

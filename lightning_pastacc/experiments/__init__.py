@@ -1,0 +1,1 @@
+"""Data sets, drift, models and the incremental runner behind `pastacc`."""

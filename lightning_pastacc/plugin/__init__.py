@@ -1,0 +1,1 @@
+"""The Lightning callback, its logs, and what each strategy and precision needs."""

@@ -1,0 +1,1 @@
+"""Weight statistics, final-accuracy forecasts and rankings."""
