@@ -1,0 +1,43 @@
+"""How the engine shares work among processes. Alone, every operation is the identity."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Ranks:
+    rank = 0
+    world = 1
+
+    @property
+    def leader(self) -> bool:
+        """Whether this process writes files. In a distributed script only rank 0 does, also when it works alone."""
+        return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+    def sum(self, tensor: Tensor) -> None:
+        """Add up a CPU tensor across ranks, in place."""
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        return value
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def any(self, flag: bool) -> bool:
+        return any(self.gather(flag))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on one rank is raised on all, so that none waits for it."""
+        yield
+
+    def in_step(self, batches: Iterator[T]) -> Iterator[T]:
+        """Inside `together`: for a model whose forward pass communicates, agree before each batch."""
+        return batches
