@@ -1,0 +1,20 @@
+"""A callback base that runs under both `lightning.pytorch` and `pytorch_lightning`."""
+
+import sys
+
+if "pytorch_lightning" not in sys.modules:
+    import lightning.pytorch
+
+from lightning_utilities.core import rank_zero
+
+# Each namespace, once imported, sends all of Lightning's messages to its own logger. Keep the one that the user has.
+_log = rank_zero.log
+
+import lightning.pytorch  # noqa: E402
+import pytorch_lightning  # noqa: E402
+
+rank_zero.log = _log
+
+
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    pass
