@@ -52,7 +52,7 @@ def build_network(factory: Callable[..., nn.Module], data: Data) -> nn.Module:
 class Classifier(LightningModule):
     """Trains a network with cross-entropy, and a fresh optimiser for each fit."""
 
-    def __init__(self, network: nn.Module, optimizer: Callable[..., torch.optim.Optimizer]) -> None:
+    def __init__(self, network: nn.Module, optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam) -> None:
         super().__init__()
         self.network = network
         self.make_optimizer = optimizer
@@ -62,6 +62,15 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: Sequence[Tensor]) -> Tensor:
         return F.cross_entropy(self(batch[0]), batch[1])
+
+    def test_step(self, batch: Sequence[Tensor]) -> None:
+        self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:  # ModelParallelStrategy leaves the sharding to the module
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.make_optimizer(self.parameters())

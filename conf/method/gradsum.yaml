@@ -1,0 +1,2 @@
+_target_: lightning_pastacc.GradSum
+window: 100

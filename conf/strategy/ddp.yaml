@@ -1,0 +1,3 @@
+strategy: ddp
+devices: 2
+num_nodes: 1

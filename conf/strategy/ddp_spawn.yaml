@@ -1,0 +1,3 @@
+strategy: ddp_spawn
+devices: 2
+num_nodes: 1

@@ -1,0 +1,3 @@
+strategy: fsdp
+devices: 2
+num_nodes: 1

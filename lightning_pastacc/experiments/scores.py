@@ -1,0 +1,50 @@
+"""How good the estimates of a run were."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.metrics import r2_score
+
+from lightning_pastacc.core.regression import Regression
+from lightning_pastacc.core.results import Change
+
+WARM_UP = 20  # updates that a weights-only method gets to learn from, if the run is long enough
+
+
+def score(pairs: Sequence[tuple[Change, Change]]) -> dict[str, float]:
+    """From (estimated, actual) pairs, with no outlier left out. R² is the mean over the classes that ever changed."""
+    if not pairs:
+        return {}
+    labels = sorted({label for _, actual in pairs for label in actual.per_class})
+    classes = [_table([(e.per_class[k], a.per_class[k]) for e, a in pairs if k in a.per_class]) for k in labels]
+    overall = _table(pairs)
+    r2 = [r2_score(table[:, 3], table[:, 0]) for table in classes if np.ptp(table[:, 3]) > 0]
+    return {
+        **({"r2": float(np.mean(r2))} if r2 else {}),
+        "rmse": float(np.sqrt(np.mean((overall[:, 0] - overall[:, 3]) ** 2))),
+        "coverage": _covered(overall),
+        "class_coverage": _covered(np.concatenate(classes)),
+        "worst_class_coverage": min(map(_covered, classes)),
+        "width": float(np.mean(overall[:, 2] - overall[:, 1])),
+        "draws": len(pairs),
+    }
+
+
+def _table(pairs: Sequence[tuple[Change, Change]]) -> np.ndarray:
+    return np.array([(estimated.delta, estimated.low, estimated.high, actual.delta) for estimated, actual in pairs])
+
+
+def _covered(table: np.ndarray) -> float:
+    return float(np.mean((table[:, 1] - 1e-12 <= table[:, 3]) & (table[:, 3] <= table[:, 2] + 1e-12)))
+
+
+def no_change(actual: Change) -> Change:
+    """The rival that takes no time at all."""
+    return Change(0, 0, 0, per_class=dict.fromkeys(actual.per_class, Change(0, 0, 0)))
+
+
+def in_sample(regression: Regression) -> dict[int, float]:
+    """R² for each class as the paper scores it: on the points that the line was fitted to, without the outliers."""
+    fitted, kept = regression(regression.x), regression.kept
+    columns = ((k, regression.y[kept[:, k], k], fitted[kept[:, k], k]) for k in range(kept.shape[1]))
+    return {k: float(r2_score(y, line)) for k, y, line in columns if len(y) > 1 and np.ptp(y) > 0}
