@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
@@ -102,7 +103,8 @@ class Backend:
 
     def slope(self, objective: Callable[[], Tensor], direction: Mapping[str, Tensor]) -> Tensor:
         """The derivative of each output along `direction`. Raises NotImplementedError if a layer has none."""
-        with forward_ad.dual_level():
+        with forward_ad.dual_level(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # torch's own use, on first call
             live = self.parameters
             duals = {name: forward_ad.make_dual(live[name].detach(), t.to(live[name])) for name, t in direction.items()}
             value, slope = forward_ad.unpack_dual(self._call_with(duals, objective))

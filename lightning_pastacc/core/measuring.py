@@ -164,7 +164,7 @@ def _same_labels(reading: Reading, labels: np.ndarray) -> Reading:
 
 
 def _near_boundary(base: Baseline, among: np.ndarray, draws: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """(indices, weights) whose weighted margins have, in expectation, the gradient of a smoothed count of right samples.
+    """(indices, weights) whose weighted margins have, on average, the gradient of a smoothed count of right samples.
 
     The smoothed step is the normal distribution function of margin / bandwidth, so each weight is its density,
     over the probability of being drawn. Beyond 3.5 bandwidths the density is 0.2% of its peak, and is left out.

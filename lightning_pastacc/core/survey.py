@@ -12,7 +12,7 @@ from lightning_pastacc.core.tally import Tally
 
 PILOT, MAX_PILOT = 0.15, 1000
 # Shares of a stage that are spread evenly, whatever the model says: over the past, the wrong samples, the classes.
-EVEN, EVEN_WRONG, EVEN_CLASSES = 0.28, 0.05, 0.1
+EVEN, EVEN_WRONG, EVEN_CLASSES = 0.3, 0.07, 0.1
 EVEN_LATER = 0.7  # a gate that is still undecided is mostly waiting to rule out damage to confident samples
 
 Observe = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]

@@ -37,6 +37,18 @@ def resnet18(shape: Sequence[int], classes: int) -> nn.Module:
     return network
 
 
+class RowGRU(nn.Module):
+    """Reads an image row by row. No setting of any method was tuned on this architecture."""
+
+    def __init__(self, shape: Sequence[int], classes: int, hidden: int = 64) -> None:
+        super().__init__()
+        channels, _, width = image_shape(shape)
+        self.gru, self.head = nn.GRU(channels * width, hidden, batch_first=True), nn.Linear(hidden, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.gru(images.transpose(1, 2).flatten(2))[1][-1])
+
+
 def image_shape(shape: Sequence[int]) -> Sequence[int]:
     if len(shape) != 3:
         raise ValueError(f"This model needs images (channels, height, width), not shape {shape}. Use model=mlp.")

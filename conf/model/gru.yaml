@@ -1,0 +1,1 @@
+_target_: lightning_pastacc.experiments.models.RowGRU
