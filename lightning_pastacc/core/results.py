@@ -34,6 +34,9 @@ class Change:
     def after(self) -> float | None:
         return None if self.before is None else self.before + self.delta
 
+    def covers(self, delta: float) -> bool:
+        return self.low - 1e-12 <= delta <= self.high + 1e-12
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Change":
         per_class = {int(label): cls.from_dict(part) for label, part in fields["per_class"].items()}
@@ -41,8 +44,8 @@ class Change:
         return cls(**{**fields, "per_class": per_class, "per_dataset": per_dataset})
 
     def __str__(self) -> str:
-        interval = "" if self.exact else f" [{100 * self.low:+.2f}, {100 * self.high:+.2f}]"
-        return f"{100 * self.delta:+.2f}{interval}"
+        interval = "" if self.exact else f" [{_points(self.low)}, {_points(self.high)}]"
+        return _points(self.delta) + interval
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,10 @@ class Report:
 
 
 _CHANGES = ("estimated", "actual", "cumulative")
+
+
+def _points(fraction: float) -> str:
+    return f"{round(100 * fraction, 2) + 0.0:+.2f}"  # adding zero turns -0.0 into 0.0
 
 
 def _rows(change: Change | None) -> dict[str, Change]:

@@ -16,26 +16,22 @@ def score(pairs: Sequence[tuple[Change, Change]]) -> dict[str, float]:
     if not pairs:
         return {}
     labels = sorted({label for _, actual in pairs for label in actual.per_class})
-    classes = [_table([(e.per_class[k], a.per_class[k]) for e, a in pairs if k in a.per_class]) for k in labels]
-    overall = _table(pairs)
-    r2 = [r2_score(table[:, 3], table[:, 0]) for table in classes if np.ptp(table[:, 3]) > 0]
+    classes = [[(e.per_class[k], a.per_class[k]) for e, a in pairs if k in a.per_class] for k in labels]
+    deltas = [np.array([(actual.delta, estimated.delta) for estimated, actual in own]).T for own in classes]
+    r2 = [r2_score(actual, estimated) for actual, estimated in deltas if np.ptp(actual) > 0]
     return {
         **({"r2": float(np.mean(r2))} if r2 else {}),
-        "rmse": float(np.sqrt(np.mean((overall[:, 0] - overall[:, 3]) ** 2))),
-        "coverage": _covered(overall),
-        "class_coverage": _covered(np.concatenate(classes)),
-        "worst_class_coverage": min(map(_covered, classes)),
-        "width": float(np.mean(overall[:, 2] - overall[:, 1])),
+        "rmse": float(np.sqrt(np.mean([(estimated.delta - actual.delta) ** 2 for estimated, actual in pairs]))),
+        "coverage": _coverage(pairs),
+        "class_coverage": _coverage([pair for own in classes for pair in own]),
+        "worst_class_coverage": min(map(_coverage, classes)),
+        "width": float(np.mean([estimated.high - estimated.low for estimated, _ in pairs])),
         "draws": len(pairs),
     }
 
 
-def _table(pairs: Sequence[tuple[Change, Change]]) -> np.ndarray:
-    return np.array([(estimated.delta, estimated.low, estimated.high, actual.delta) for estimated, actual in pairs])
-
-
-def _covered(table: np.ndarray) -> float:
-    return float(np.mean((table[:, 1] - 1e-12 <= table[:, 3]) & (table[:, 3] <= table[:, 2] + 1e-12)))
+def _coverage(pairs: Sequence[tuple[Change, Change]]) -> float:
+    return sum(estimated.covers(actual.delta) for estimated, actual in pairs) / len(pairs)
 
 
 def no_change(actual: Change) -> Change:
