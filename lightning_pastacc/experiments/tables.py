@@ -22,14 +22,15 @@ class Table:
     cells: pd.DataFrame
     decimal: str
 
-    def column(self, wanted: str | int) -> str:
+    def find(self, wanted: str) -> str | None:
         """The column of that name. Case, spaces and underscores matter only where they tell two names apart."""
-        if str(wanted) in self.cells:
-            return str(wanted)
-        alike = [name for name in self.cells if _plain(name) == _plain(str(wanted))]
-        if len(alike) != 1:
+        alike = [name for name in self.cells if _plain(name) == _plain(wanted)]
+        return alike[0] if len(alike) == 1 else wanted if wanted in alike else None
+
+    def column(self, wanted: str | int) -> str:
+        if (name := self.find(str(wanted))) is None:
             raise ValueError(f"{self.path} has no column {str(wanted)!r}. Its columns are {list(self.cells)}.")
-        return alike[0]
+        return name
 
     def text(self, column: str) -> pd.Series:
         self.refuse(column, self.cells[column] == "", "is empty. Fill it in, or delete the row.")
@@ -123,7 +124,7 @@ def _has_header(path: Path, cells: pd.DataFrame) -> bool:
         return False
     raise ValueError(
         f"{path}, line {first.name} could be column names or data: {list(first)[:8]}. "
-        "Set header to true or false (data.header=true)."
+        "Set the option header to true or false."
     )
 
 
@@ -150,6 +151,6 @@ def _decimal_mark(path: Path, cells: pd.DataFrame, delimiter: str) -> str:
     if len(marked) and (delimiter != "," or marked.str.contains(",").any()):
         raise ValueError(
             f"{path}: the mark in {marked.iloc[0]!r} could start decimals or thousands. "
-            "Remove thousands separators, or set decimal to the file's mark (\"data.decimal=','\")."
+            "Remove thousands separators, or set the option decimal to '.' or ','."
         )
     return "."
