@@ -17,3 +17,7 @@ training:
   patience: null  # stop after so many epochs without a better validation accuracy
   train_samples: null  # a random subset; null is all
   test_samples: null  # half for validation, half for the final accuracy
+
+hydra:  # other libraries would repeat their notes for every run
+  job_logging: {root: {level: WARNING}}
+  verbose: lightning_pastacc

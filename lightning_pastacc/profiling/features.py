@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from scipy.special import expit, logit
 
 from lightning_pastacc.profiling.records import Record
 
-Features = Callable[[Sequence[Record], int], np.ndarray]
 TINY = 1e-12
 
 
@@ -20,7 +19,7 @@ def epoch_at(percent: float, epochs: int) -> int:
 
 
 def combined(records: Sequence[Record], epoch: int) -> np.ndarray:
-    return np.hstack([features(records, epoch) for features in (curve, movement, hyperparameters)])
+    return np.hstack([curve(records, epoch), movement(records, epoch), hyperparameters(records)])
 
 
 def last_accuracy(records: Sequence[Record], epoch: int) -> np.ndarray:
@@ -49,11 +48,11 @@ def movement(records: Sequence[Record], epoch: int) -> np.ndarray:
 
 
 def curve(records: Sequence[Record], epoch: int) -> np.ndarray:
-    """Accuracy and losses now and halfway, their trend, and the best accuracy so far."""
+    """Accuracy and losses now and halfway, their trend, and the best accuracy so far. Accuracy now comes first."""
     rows = []
     for record in records:
         seen = _curves(record, epoch)
-        scaled = np.column_stack([as_logit(seen[:, 0]), np.log(np.maximum(seen[:, 1:], TINY))])
+        scaled = np.column_stack([as_logit(seen[:, 0]), np.log(np.clip(seen[:, 1:], TINY, 1 / TINY))])
         now, halfway = scaled[-1], scaled[len(seen) // 2]
         recent = scaled[len(seen) * 3 // 4 :, 0].mean()
         trend = now - halfway
@@ -63,7 +62,7 @@ def curve(records: Sequence[Record], epoch: int) -> np.ndarray:
     return np.array(rows)
 
 
-def hyperparameters(records: Sequence[Record], epoch: int) -> np.ndarray:
+def hyperparameters(records: Sequence[Record]) -> np.ndarray:
     """The settings that vary: numbers as they are, or their logarithm if all are positive, and the rest one-hot."""
     columns = [np.zeros((len(records), 1))]
     for _, values in varying_settings(records).drop(columns="seed", errors="ignore").items():

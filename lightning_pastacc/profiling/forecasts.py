@@ -43,27 +43,30 @@ def forecast(sweep: Sequence[Record], runs: Sequence[Record], epoch: int, confid
     if not runs or epoch < 1 or any(run.epochs < epoch and not _stopped_early(run, sweep) for run in runs):
         raise ValueError(f"Cannot forecast from epoch {epoch}. Give runs that have all trained for that many epochs.")
     inputs = combined([*sweep, *runs], epoch)
-    return predict_interval(inputs[: len(sweep)], final, configurations(sweep), inputs[len(sweep) :], confidence)
+    known, new, seen = inputs[: len(sweep)], inputs[len(sweep) :], min(1, epoch / horizon(sweep))
+    return predict_interval(known, final, configurations(sweep), new, seen, confidence)
 
 
 def predict_interval(
-    known: np.ndarray, final: np.ndarray, groups: np.ndarray, new: np.ndarray, confidence: float
+    known: np.ndarray, final: np.ndarray, groups: np.ndarray, new: np.ndarray, seen: float, confidence: float
 ) -> Forecast:
     ratios = np.zeros(len(final))
     for held in folds(groups, CALIBRATION_FOLDS):
-        accuracy, spread = predict(known[~held], final[~held], known[held])
+        accuracy, spread = predict(known[~held], final[~held], known[held], seen)
         ratios[held] = np.abs(accuracy - final[held]) / spread
     worst = np.sort(pd.Series(ratios).groupby(groups).max())
     rank = math.ceil((len(worst) + 1) * confidence)
-    accuracy, spread = predict(known, final, new)
+    accuracy, spread = predict(known, final, new, seen)
     margin = spread * (worst[rank - 1] if rank <= len(worst) else math.inf)
     return Forecast(accuracy, np.maximum(accuracy - margin, 0), np.minimum(accuracy + margin, 1))
 
 
-def predict(known: np.ndarray, final: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def predict(known: np.ndarray, final: np.ndarray, new: np.ndarray, seen: float) -> tuple[np.ndarray, np.ndarray]:
     """(accuracy, how much the trees disagree on it).
 
     Gradient boosting is averaged with extra trees and a Gaussian process, which order near-equal runs better.
+    They learn the final logit less `seen` times the first feature, which is the latest accuracy's logit: the more
+    of the training has been `seen`, the less is left to learn. Features without the curve take `seen=0`.
     """
     kernel = Matern(2.5 * math.sqrt(known.shape[1]), nu=2.5)
     model = VotingRegressor(
@@ -73,10 +76,11 @@ def predict(known: np.ndarray, final: np.ndarray, new: np.ndarray) -> tuple[np.n
             ("process", GaussianProcessRegressor(kernel, alpha=0.003, optimizer=None, normalize_y=True)),
         ]
     )
+    known_start, start = (seen * np.nan_to_num(inputs[:, 0]) for inputs in (known, new))
     known, new = _prepared(known, new)
-    model.fit(known, as_logit(final))
-    trees = [from_logit(tree.predict(new)) for tree in model.named_estimators_["trees"].estimators_]
-    return from_logit(model.predict(new)), np.std(trees, axis=0) + MIN_SPREAD
+    model.fit(known, as_logit(final) - known_start)
+    trees = [from_logit(start + tree.predict(new)) for tree in model.named_estimators_["trees"].estimators_]
+    return from_logit(start + model.predict(new)), np.std(trees, axis=0) + MIN_SPREAD
 
 
 def boost(known: np.ndarray, final: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -104,6 +108,10 @@ def final_accuracies(sweep: Sequence[Record]) -> np.ndarray:
             "Widen the grid, or give each WeightProfiler its run's config."
         )
     return final
+
+
+def horizon(sweep: Sequence[Record]) -> int:
+    return max(record.epochs for record in sweep)
 
 
 def configurations(records: Sequence[Record]) -> np.ndarray:

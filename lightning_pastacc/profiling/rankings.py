@@ -27,7 +27,9 @@ def rank_distance(a: ArrayLike, b: ArrayLike, metric: str = "euclidean") -> floa
     """
     first, second = np.asarray(a, dtype=float), np.asarray(b, dtype=float)
     if first.ndim != 1 or first.shape != second.shape or not np.isfinite([first, second]).all():
-        raise ValueError(f"Cannot compare the ranks {a} and {b}. Give both one finite rank for each candidate.")
+        raise ValueError(
+            f"Cannot compare the ranks {first} and {second}. Give both one finite rank for each candidate."
+        )
     if metric == "euclidean":
         return float(np.linalg.norm(first - second))
     if metric == "kendall":

@@ -12,17 +12,13 @@ from lightning_pastacc.profiling.forecasts import (
     configurations,
     final_accuracies,
     folds,
+    horizon,
     predict,
     predict_interval,
 )
 from lightning_pastacc.profiling.records import Record
 
 PERCENTS = (5, 10, 25, 50, 75, 100)
-RIVAL_FEATURES = {
-    "curve alone": features.curve,
-    "hyperparameters alone": features.hyperparameters,
-    "paper's features alone": features.weights,
-}
 
 
 def cross_forecasts(
@@ -34,15 +30,20 @@ def cross_forecasts(
         raise ValueError(f"Scoring needs 2 or more folds and percents up to 100, not {fold_count} and {percents}.")
     parts = []
     for percent in percents:
-        epoch = features.epoch_at(percent, max(record.epochs for record in sweep))
+        epoch = features.epoch_at(percent, horizon(sweep))
+        seen = epoch / horizon(sweep)
         inputs, last = features.combined(sweep, epoch), features.last_accuracy(sweep, epoch)
-        rivals = {name: extract(sweep, epoch) for name, extract in RIVAL_FEATURES.items()}
+        rivals = {
+            "curve alone": (features.curve(sweep, epoch), seen),
+            "hyperparameters alone": (features.hyperparameters(sweep), 0),
+            "paper's features alone": (features.weights(sweep, epoch), 0),
+        }
         for held in folds(groups, fold_count):
-            ours = predict_interval(inputs[~held], final[~held], groups[~held], inputs[held], confidence)
+            ours = predict_interval(inputs[~held], final[~held], groups[~held], inputs[held], seen, confidence)
             shared = {"percent": percent, "epoch": epoch, "run": np.flatnonzero(held), "final": final[held]}
             others = {
                 "boosting alone": boost(inputs[~held], final[~held], inputs[held]),
-                **{name: predict(x[~held], final[~held], x[held])[0] for name, x in rivals.items()},
+                **{name: predict(x[~held], final[~held], x[held], s)[0] for name, (x, s) in rivals.items()},
                 "last validation accuracy": last[held],
                 "mean": final[~held].mean(),
             }

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_pastacc.profiling.features import combined, last_accuracy
-from lightning_pastacc.profiling.forecasts import configurations, final_accuracies, folds, predict
+from lightning_pastacc.profiling.forecasts import configurations, final_accuracies, folds, horizon, predict
 from lightning_pastacc.profiling.records import Record
 
 Round = tuple[int, int]  # (candidates, the epochs that each trains)
@@ -42,11 +42,11 @@ def replay(sweep: Sequence[Record], budget: float, repeats: int = 5) -> pd.DataF
 
     The regret is the best candidate's final accuracy less the pick's, in points.
     """
-    final, epochs = final_accuracies(sweep), max(record.epochs for record in sweep)
+    final, epochs = final_accuracies(sweep), horizon(sweep)
     inputs_at = cache(partial(combined, sweep))
 
     def by_forecast(held: np.ndarray, chosen: np.ndarray, epoch: int) -> np.ndarray:
-        return predict(inputs_at(epoch)[~held], final[~held], inputs_at(epoch)[held][chosen])[0]
+        return predict(inputs_at(epoch)[~held], final[~held], inputs_at(epoch)[held][chosen], epoch / epochs)[0]
 
     def by_validation(held: np.ndarray, chosen: np.ndarray, epoch: int) -> np.ndarray:
         return last_accuracy([sweep[run] for run in np.flatnonzero(held)[chosen]], epoch)
