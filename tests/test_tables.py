@@ -98,6 +98,11 @@ def test_labels_are_numbers_by_value_and_otherwise_text(tmp_path):
     assert stream(tmp_path, "a,b\n" + "1,NA\n2,None\n3,07\n" * 4).class_names == ("07", "NA", "None")
 
 
+def test_spellings_of_one_label_are_merged_or_pointed_out(tmp_path, caplog):
+    assert stream(tmp_path, "a,b\n" + "1,\u00e9\n2,e\u0301\n3,up\n4,Up\n" * 4).class_names == ("Up", "up", "\u00e9")
+    assert "['up', 'Up'] count as different" in caplog.text
+
+
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(
     rows=st.lists(st.tuples(st.floats(-1e20, 1e20), st.text('ab;,"\t\né', max_size=5)), min_size=1, max_size=6),

@@ -45,6 +45,9 @@ def csv_stream(
     text = [name for name in features if name in named or _is_text(table, name)]
     numeric = [name for name in features if name not in text]
 
+    for name in (target, *text):
+        _warn_of_spellings(table, name)
+
     train_rows = hold_out(TensorDataset(torch.arange(len(labels))))[0].tensors[0].numpy()
     early = train_rows[: 2 * len(train_rows) // 3]
     blocks = [_standardised(table, name, early) for name in numeric]
@@ -79,6 +82,16 @@ def _is_text(table: Table, column: str) -> bool:
             f"If they are numbers, remove their units. {_other_uses(column)}"
         )
     return True
+
+
+def _warn_of_spellings(table: Table, column: str) -> None:
+    """Not an error, since "a" and "A" can be two classes."""
+    values = table.cells[column].drop_duplicates()
+    alike = values[values.str.normalize("NFKC").str.casefold().str.rstrip(".").duplicated(keep=False)]
+    if len(alike):
+        log.warning(
+            "%s, column %r: %s count as different. If they are not, spell them alike.", table.path, column, list(alike)
+        )
 
 
 def _standardised(table: Table, column: str, early: np.ndarray) -> np.ndarray:
