@@ -22,10 +22,11 @@ _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_m
 
 
 class Backend:
-    def __init__(self, model: nn.Module, ranks: Ranks | None = None, progress: bool = True) -> None:
+    def __init__(self, model: nn.Module, ranks: Ranks | None = None, progress: bool | None = None) -> None:
+        """`progress=None` shows bars on a terminal only."""
         self.model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         self.ranks = ranks or Ranks()
-        self.progress = progress and self.ranks.leader
+        self.progress = self.ranks.leader and progress
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("The model has lazy layers with no weights yet. Run one batch through it first.")
 
@@ -79,6 +80,7 @@ class Backend:
             finally:
                 for attributes, values in kept:
                     attributes.update(values)
+                torch.clear_autocast_cache()  # inside the caller's autocast, our casts would serve its training
 
     # Derivatives
 
@@ -95,6 +97,7 @@ class Backend:
 
         with torch.enable_grad(), self.differentiable():
             self._call_with(leaves, backward)
+        torch.clear_autocast_cache()
         return {name: leaves[name].grad for name in names}
 
     def differentiable(self) -> AbstractContextManager:

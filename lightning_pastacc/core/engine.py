@@ -63,7 +63,7 @@ class PastAccuracy:
     def regression(self) -> Regression | None:
         """What a weights-only method has learnt from the earlier updates."""
         trail = self.ledger.current().trails.get(self.settings.method.name)
-        return trail and trail.regression
+        return trail.regression if trail else None
 
     def add_past(self, data: PastData, name: str | None = None) -> None:
         """The next update, estimate or `prepare` measures it, at the cost of its own size."""

@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 
 from lightning_pastacc.core.baseline import Baseline
+from lightning_pastacc.core.building import swept
 from lightning_pastacc.core.effect import Effect
 from lightning_pastacc.core.gate import Gate
 from lightning_pastacc.core.measuring import Measurer
@@ -43,7 +44,7 @@ class Comparison:
         if self.measurer.backend.ranks.any(weights.fingerprint not in self.sweeps):
             for older in list(self.sweeps)[:-1]:
                 del self.sweeps[older]
-            self.sweeps[weights.fingerprint] = self.measurer.sweep(self.base, weights)
+            self.sweeps[weights.fingerprint] = swept(self.measurer, self.base, weights)
         return self.sweeps[weights.fingerprint]
 
     def probe(self, report: Report, effect: Effect, budget: int, gate: Gate | None, rng: np.random.Generator) -> Report:

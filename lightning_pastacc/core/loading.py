@@ -18,7 +18,7 @@ class Loader:
     def __init__(self, past: Past) -> None:
         self.past = past
         sources = list(past.sources.values())
-        layouts = [source.layout for source in sources] if len(sources) > 1 else [None]
+        layouts = [source.layout for source in sources] if len(sources) > 1 else [()]
         # Many small data sets would otherwise make many tiny batches.
         self._leaders = np.array([layouts.index(layout) for layout in layouts])
         self._batch_sizes = [source.batch_size for source in sources]
@@ -31,7 +31,7 @@ class Loader:
         workers = self._pool.num_workers if self._pool else 1
         runs = []
         for leader in np.unique(self._leaders):
-            positions = np.flatnonzero(leaders == leader)
+            positions = np.flatnonzero(leaders == leader).astype(np.int32)
             if len(positions):
                 size = ranks * min(self._batch_sizes[leader], most or len(positions))
                 runs += np.array_split(positions, max(math.ceil(len(positions) / size), min(workers, len(positions))))

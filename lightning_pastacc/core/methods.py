@@ -9,12 +9,13 @@ from torch import Tensor
 
 from lightning_pastacc.core.margins import lead, rivals_of
 
+MAX_BYTES = 10**9
 
-@dataclass(frozen=True, kw_only=True)
+
 class Method:
     """`max_bytes` caps the stored GradSum: above it, a count sketch is kept."""
 
-    max_bytes: int = 2**30
+    max_bytes: int
     name: ClassVar[str]
     ef_kind: ClassVar[str] = "boundary"
 
@@ -43,6 +44,7 @@ class Probe(Method):
 
     budget: int = 2000
     draws: int = 2000
+    max_bytes: int = MAX_BYTES
     name: ClassVar[str] = "probe"
 
 
@@ -52,6 +54,7 @@ class Boundary(Method):
 
     draws: int = 10_000
     window: int = 100
+    max_bytes: int = MAX_BYTES
     name: ClassVar[str] = "boundary"
 
 
@@ -64,6 +67,7 @@ class GradSum(Method):
 
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     window: int = 100
+    max_bytes: int = MAX_BYTES
     name: ClassVar[str] = "gradsum"
     ef_kind: ClassVar[str] = "paper"
 

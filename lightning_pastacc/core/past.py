@@ -130,6 +130,8 @@ class Past(Dataset):
         self.sources = dict(sources)
         self.sizes = {name: len(source) for name, source in sources.items()}
         self.offsets = np.cumsum([0, *self.sizes.values()])
+        if self.offsets[-1] >= 2**31:
+            raise ValueError(f"The past may hold up to 2**31 - 1 samples, not {self.offsets[-1]:,}. Give a part of it.")
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -156,7 +158,7 @@ class Past(Dataset):
     def indices(self, names: Sequence[str]) -> np.ndarray:
         """The running indices of these data sets."""
         ranges = zip(self.sources, self.offsets, self.offsets[1:])
-        return np.concatenate([np.arange(start, stop) for name, start, stop in ranges if name in names])
+        return np.concatenate([np.arange(start, stop, dtype=np.int32) for name, start, stop in ranges if name in names])
 
     def dataset_of(self, indices: np.ndarray) -> np.ndarray:
         return self.offsets.searchsorted(indices, side="right") - 1

@@ -110,23 +110,22 @@ class Reader:
             with self.ranks.together():
                 batches = zip(self.ranks.in_step(self.loader.load(plan)), plan, strict=True)
                 first, again, *alone = (self._forward(batch, len(rows))[0] for batch, rows in batches)
-                if not self.agree(first, again, slack=0.1):
+                if _gap(first, again) > self.rounding(first) / 10:
                     raise ValueError(
                         f"The same samples of {name!r} gave other outputs when read again, so a change would be "
                         "partly chance. Remove random augmentation from the past, and dropout that ignores eval mode."
                     )
-                if not self.agree(first, torch.cat([alone[0], first[1:-1], alone[1]])[: len(first)]):
+                if _gap(first[[0, -1]], torch.cat(alone)) > self.rounding(first):
                     raise ValueError(
                         f"The output for a sample of {name!r} depends on the others in its batch. Mask padding or "
                         "pad to a fixed length, and let BatchNorm keep running statistics."
                     )
 
-    def agree(self, a: Tensor, b: Tensor, slack: float = 1.0) -> bool:
-        """Equal but for rounding, which differs with a batch's shape. GPUs may round float32 products to 10 bits."""
-        a, b = (t.float().nan_to_num(0, 0, 0) for t in (a, b))
+    def rounding(self, values: Tensor) -> float:
+        """How far rounding, which differs with a batch's shape, may move such values. GPUs may use TF32."""
         eps = max(torch.finfo(dtype).eps for dtype in (self.backend.dtype, self._dtype))
-        rounding = max(16 * eps, 1e-3 if self.backend.device.type == "cpu" else 1e-2)
-        return bool((a - b).abs().max() <= slack * rounding * a.abs().mean().clamp_min(0.1))
+        relative = max(16 * eps, 1e-3 if self.backend.device.type == "cpu" else 1e-2)
+        return relative * max(float(values.float().nan_to_num(0, 0, 0).abs().mean()), 0.1)
 
     def _forward(self, batch: Any, rows: int) -> tuple[Tensor, Tensor]:
         scores, targets = check_shapes(self.backend.run(self.predict, batch), rows)
@@ -140,14 +139,19 @@ class Reader:
         shares = [run[self.ranks.rank :: self.ranks.world] for run in runs]
         plan = [indices[share if len(share) else run[:1]] for run, share in zip(runs, shares)]
         batches: Any = self.ranks.in_step(self.loader.load(plan))
-        if title and self.backend.progress:
-            batches = tqdm(batches, title, len(plan), leave=False, delay=1, unit="batch")
+        if title and self.backend.progress is not False:
+            disable = False if self.backend.progress else None
+            batches = tqdm(batches, title, len(plan), leave=False, delay=1, unit="batch", disable=disable)
         return zip(shares, batches, map(len, plan), strict=True)
 
     def _gather(self, collector: "_Collector") -> Reading:
         for column in collector.reading.columns:
             self.ranks.sum(torch.from_numpy(column))
         return collector.reading
+
+
+def _gap(a: Tensor, b: Tensor) -> float:
+    return float((a.float() - b.float()).nan_to_num(0, 0, 0).abs().max())
 
 
 def _spread(start: int, stop: int) -> np.ndarray:

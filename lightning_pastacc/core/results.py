@@ -79,7 +79,7 @@ class Report:
     @property
     def summary(self) -> str:
         changes = [f"{name} {getattr(self, name)} points" for name in _CHANGES if getattr(self, name)]
-        return ", ".join(filter(None, [*changes, self.verdict, self.rolled_back and "rolled back"])) or self.reason
+        return ", ".join(filter(None, [*changes, self.verdict, "rolled back" * self.rolled_back])) or self.reason
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

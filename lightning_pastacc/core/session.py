@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from lightning_pastacc.core.accumulating import completed
 from lightning_pastacc.core.backend import Backend
 from lightning_pastacc.core.baseline import Baseline
+from lightning_pastacc.core.building import first, refreshed
 from lightning_pastacc.core.estimating import Comparison
 from lightning_pastacc.core.gate import Gate
 from lightning_pastacc.core.ledger import Ledger
@@ -98,7 +100,7 @@ class Session:
 
     def _begin(self, start: Weights, keep_older: bool) -> None:
         if self.state.baseline is None or start.mismatch(self.base.weights):
-            self._rebase(self.measurer.first(start))
+            self._rebase(first(self.measurer, start))
         else:
             self._refresh()
             waiting = self.state.unverified(start)
@@ -109,8 +111,7 @@ class Session:
                     self._rebase(self._compare(start).sweep(start))
         self.memo.estimates.clear()
         self._ready(start)
-        first = self.gate is not None and not self.state.adopted
-        self.commit(adopt=start if first else None)
+        self.commit(adopt=start if self.gate and not self.state.adopted else None)
 
     def _visit(self, work: Callable[[], T]) -> T:
         """A label that has changed voids the baseline, but not its weights: measure them again, and carry on."""
@@ -118,12 +119,12 @@ class Session:
             try:
                 return work()
             except LabelsChanged:
-                self._replace_baseline(self.measurer.first(self.base.weights))
+                self._replace_baseline(first(self.measurer, self.base.weights))
                 self._ready(self.start)
                 return work()
 
     def _refresh(self) -> None:
-        self._replace_baseline(self.measurer.refreshed(self.base, self._rng(stream=1)))
+        self._replace_baseline(refreshed(self.measurer, self.base, self._rng(stream=1)))
 
     def _replace_baseline(self, new: Baseline) -> None:
         """For the same weights. What the data's own change does to accuracy is no update's loss."""
@@ -141,7 +142,7 @@ class Session:
 
     def _ready(self, start: Weights) -> None:
         """Do now whatever an estimate from `start` needs, so that it waits for nothing."""
-        base = self.measurer.completed(self.base, self._rng(stream=2))
+        base = completed(self.measurer, self.base, self._rng(stream=2))
         start = base.weights if start.same_as(base.weights) else start
         joined, trails = dict(self.state.joined), dict(self.state.trails)
         for name in (name for name in base.sizes if name not in joined):

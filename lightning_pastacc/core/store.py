@@ -16,6 +16,7 @@ from lightning_pastacc.core.files import write_atomically
 from lightning_pastacc.core.gradients import Gradients
 from lightning_pastacc.core.margins import Reading
 from lightning_pastacc.core.results import Report
+from lightning_pastacc.core.sketch import Sketch
 from lightning_pastacc.core.state import State
 from lightning_pastacc.core.trail import Point, Trail
 from lightning_pastacc.core.weights import Weights
@@ -139,11 +140,12 @@ def _encode(state: State, put: Callable[[Any, Callable[[], Any]], str]) -> dict[
         return put(value, lambda: safetensors.save({name: torch.as_tensor(array) for name, array in named.items()}))
 
     def weights(value: Weights | None) -> str | None:
-        return value and tensors(value, value.tensors)
+        return tensors(value, value.tensors) if value else None
 
     def gradients(g: Gradients) -> dict[str, Any]:
         rows = tensors(g.rows, {"rows": g.rows})
-        return {"sizes": g.sizes, "labels": g.labels.tolist(), "mass": g.mass.tolist(), "rows": rows}
+        sketch = g.sketch and tensors(g.sketch, g.sketch.scales)
+        return {"sizes": g.sizes, "labels": g.labels.tolist(), "mass": g.mass.tolist(), "rows": rows, "sketch": sketch}
 
     def baseline(b: Baseline) -> dict[str, Any]:
         parts = {"weights": weights(b.weights), "reading": tensors(b.reading, _fields(b.reading))}
@@ -167,7 +169,8 @@ def _decode(index: dict[str, Any], get: Callable[[str, Callable[[Any], Any]], An
         return name and get(name, Weights)
 
     def gradients(g: dict[str, Any]) -> Gradients:
-        return Gradients(g["sizes"], np.array(g["labels"]), np.array(g["mass"]), get(g["rows"], lambda t: t["rows"]))
+        rows, sketch = get(g["rows"], lambda named: named["rows"]), g["sketch"] and get(g["sketch"], Sketch)
+        return Gradients(g["sizes"], np.array(g["labels"]), np.array(g["mass"]), rows, sketch)
 
     def baseline(b: dict[str, Any]) -> Baseline:
         reading = get(b["reading"], lambda named: Reading(**{name: t.numpy() for name, t in named.items()}))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from lightning_pastacc.core.baseline import Baseline
 from lightning_pastacc.core.effect import Effect
@@ -127,7 +128,7 @@ def _extended(
 def _ef(
     measurer: Measurer, base: Baseline, before: Weights, after: Weights, indices: np.ndarray
 ) -> tuple[np.ndarray, Reading]:
-    """With ΔW known, one forward-mode pass gives every class's EF. Not every layer has one; then GradSum does."""
+    """With ΔW known, one forward-mode pass gives every class's EF. Not every layer has one; then backward passes do."""
     changed = {name.replace("running_mean", part) for name in after.changed_from(before) for part in ("weight", "bias")}
     names: Sequence[str] = [name for name in measurer.backend.parameters if name in changed]
     steps, labels = measurer.steps(before, after, names), base.reading.labels[indices]
@@ -136,9 +137,14 @@ def _ef(
         slopes, reading = measurer.reader.slopes(indices, measurer.method.score, steps)
         return np.bincount(labels, np.nan_to_num(slopes), base.classes), reading
     except NotImplementedError:
-        gradients = measurer.empty_gradients(base, names)
-        reading = measurer.accumulate(gradients, before, indices, labels, np.ones(len(indices)))
-        return np.nan_to_num(gradients.ef(steps, base.classes)), reading
+        ef = torch.zeros(base.classes, dtype=torch.float64)
+
+        def add(label: int, gradient: dict[str, torch.Tensor | None], factor: float) -> None:
+            ef[label] += factor * sum(float((g.cpu() * steps[n]).sum()) for n, g in gradient.items() if g is not None)
+
+        reading = measurer.reader.gradients(indices, labels, np.ones(len(indices)), measurer.method.score, names, add)
+        measurer.backend.ranks.sum(ef)
+        return np.nan_to_num(ef.numpy()), reading
 
 
 def _right(reading: Reading, classes: int) -> np.ndarray:

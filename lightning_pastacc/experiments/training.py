@@ -59,10 +59,8 @@ class Training:
     def time_test(self, past: Sequence[TensorDataset]) -> float:
         """Seconds that `trainer.test` takes on one device."""
         trainer = Trainer(**instantiate(self.cfg.trainer), devices=1, logger=False)
-        module, loader = (
-            Classifier(deepcopy(self.network)),
-            DataLoader(ConcatDataset(past), self.cfg.test_batch_size, generator=torch.Generator()),
-        )
+        module, data = Classifier(deepcopy(self.network)), ConcatDataset[Any](past)
+        loader = DataLoader(data, self.cfg.test_batch_size, generator=torch.Generator())
         clock = perf_counter()
         trainer.test(module, loader, verbose=False)
         return perf_counter() - clock

@@ -26,7 +26,9 @@ def overrides(value: Any, hook: str) -> bool:
 class HookedBackend(Backend):
     """Batches pass the three transfer hooks of the data module or else the model, as in `trainer.test`."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks | None = None, progress: bool = True, data: Any = None) -> None:
+    def __init__(
+        self, model: nn.Module, ranks: Ranks | None = None, progress: bool | None = None, data: Any = None
+    ) -> None:
         super().__init__(model, ranks, progress)
         names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
         self._hooks = [getattr(data if overrides(data, name) else model, name, None) for name in names]

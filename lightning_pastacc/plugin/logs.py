@@ -26,7 +26,8 @@ class Logs:
 
     def estimate(self, report: Report) -> None:
         """Only the headline: the operator is waiting."""
-        values = {"update": report.update, "samples": report.samples, **_interval("estimated", report.estimated)}
+        values: dict[str, Any] = {"update": report.update, "samples": report.samples}
+        values |= _interval("estimated", report.estimated)
         values |= {
             "estimated_verdict": VERDICTS.get(report.verdict or ""),
             "seconds/estimate": report.timings["estimate"],

@@ -106,7 +106,7 @@ class FSDP2Backend(ShardedBackend):
 
         if isinstance(tensor, DTensor):
             value = distribute_tensor(value.to(self.device), tensor.device_mesh, tensor.placements).to_local()
-            tensor = tensor.detach().to_local()
+            tensor = tensor.to_local()
         super().copy_in(tensor, value)
 
     def full_grads(self) -> dict[str, Tensor]:

@@ -19,7 +19,11 @@ SHOWN = 10  # rows of a table that could be long; the rest is folded away
 
 def render(runs: dict[str, Run]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"percent": _number("{:.2f}%", 100), "points": _number("{:+.2f}", 100), "fixed": _number("{:.3f}", 1)}
+    environment.filters |= {
+        "percent": _number("{:.2f}%", 100),
+        "points": _number("{:+.2f}", 100),
+        "fixed": _number("{:.3f}", 1),
+    }
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
     return template.render(views=[_view(name, run) for name, run in runs.items()], shown=SHOWN)
 
@@ -40,7 +44,9 @@ def _view(name: str, run: Run) -> dict[str, Any]:
         "latest": latest,
         "figures": {title: _embedded(figure) for title, figure in figures_of(run).items()},
         "worst": sorted(classes, key=lambda label: classes[label].delta),
-        "datasets": list(forgetting(run.reports).sort_values("forgetting", ascending=False, kind="stable").itertuples()),
+        "datasets": list(
+            forgetting(run.reports).sort_values("forgetting", ascending=False, kind="stable").itertuples()
+        ),
         "checked": len(checked),
         "held": sum(estimated.covers(actual.delta) for estimated, actual in checked),
         "error": median(abs(estimated.delta - actual.delta) for estimated, actual in checked) if checked else None,

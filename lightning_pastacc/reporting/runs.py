@@ -52,7 +52,7 @@ class Run:
         """On the past, of the weights that the last update left deployed."""
         last = self.reports[-1]
         change = last.cumulative or last.change
-        known = change and (change.before if last.rolled_back else change.after)
+        known = None if change is None else change.before if last.rolled_back else change.after
         return math.nan if known is None else known
 
     def metric(self, name: str) -> float:
