@@ -1,0 +1,48 @@
+"""Real processes on gloo."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+from lightning_pastacc import PastAccuracyMonitor
+from tests.kit import ROOT, Model, accuracy, blobs, fit, python
+
+
+def test_ddp_and_both_fsdps_on_two_nodes():
+    launch = f"-m torch.distributed.run --nnodes=2 --master-addr=127.0.0.1 --master-port={find_free_network_port()}"
+    with ThreadPoolExecutor() as pool:
+        list(
+            pool.map(
+                lambda node: python(*launch.split(), f"--node-rank={node}", ROOT / "tests/plugin/two_ranks.py"), (0, 1)
+            )
+        )
+    for rank in (0, 1):
+        results = json.loads(Path(f"rank{rank}.json").read_text())
+        assert len(results) == 18
+        assert not (failed := [f"{name}\n{text}" for name, text in results.items() if text != "passed"]), "\n".join(
+            failed
+        )
+
+
+@pytest.mark.parametrize("dirpath", [None, "state"])
+def test_the_parent_has_the_report_after_ddp_spawn(dirpath):
+    model, past = Model(), blobs(301)
+    monitor = PastAccuracyMonitor(past, dirpath=dirpath)
+    fit(model, monitor)
+    before = accuracy(model, past)
+    fit(model, monitor, strategy="ddp_spawn", devices=2)
+    assert [report.update for report in monitor.history] == [1, 2]
+    assert (monitor.report.actual.before, monitor.report.actual.after) == pytest.approx((before, accuracy(model, past)))
+    model.evaluated = 0
+    monitor.prepare(model)
+    assert model.evaluated == 256
+
+
+@pytest.mark.gpu
+def test_on_every_gpu():
+    model, past = Model(), blobs(301)
+    fit(model, monitor := PastAccuracyMonitor(past), strategy="ddp_spawn", accelerator="cuda", devices=-1)
+    assert monitor.report.actual.after == pytest.approx(accuracy(model, past), abs=0.01)

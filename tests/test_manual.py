@@ -1,0 +1,63 @@
+"""The offline examples, and every Python snippet of the README and the docs."""
+
+import re
+import runpy
+import sys
+from itertools import pairwise
+
+import pytest
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader
+
+from tests.kit import ROOT, Model, blobs, same
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["quickstart.py"],
+        ["choose_checkpoint.py"],
+        ["lightning_cli.py", "fit", "-c", ROOT / "examples/lightning_cli.yaml"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_examples_print_estimated_beside_actual(example, command):
+    assert re.search(r"^all +897 .*% +[+-]\d.* +[+-]\d+\.\d\d$", example(*command), re.MULTILINE)
+
+
+def test_four_nights_one_of_them_bad(example):
+    printed, adopted = [], []
+    for flags in ([], [], ["--bad-labels"], []):
+        printed.append(re.search(r"Update \d.*", example("nightly_update.py", "state", *flags))[0])
+        adopted.append({name: tensor.clone() for name, tensor in load_file("state/adopted.safetensors").items()})
+    assert [line.split(": ")[1] for line in printed] == ["adopt, exact"] * 2 + [
+        "reject, exact, rolled back",
+        "adopt, exact",
+    ]
+    assert [same(a, b) for a, b in pairwise(adopted)] == [False, True, False]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets(page, capsys):
+    names = {
+        "model": Model(),
+        "new_data": DataLoader(blobs(40), 10),
+        "past_test_set": blobs(3000),
+        "new_test_set": blobs(50, 3),
+    }
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet, names)
+    assert bool(capsys.readouterr().out.strip()) or "print(" not in page.read_text()
