@@ -25,7 +25,7 @@ SCENARIOS = {
     "noise": f"{LARGE} model=mlp drift=noise",
     "skew": f"{LARGE} model=mlp drift=skew",
     "mislabelled": f"{LARGE} model=mlp drift=mislabelled",
-    **{name: "experiment=compare data=csv" for name in ("electricity", "weather", "insects")},
+    **dict.fromkeys(("electricity", "weather", "insects"), "experiment=compare data=csv"),
     "gru": "experiment=compare data=fashion_mnist model=gru updates=50 draws=17",
 }
 PAPER = [0.742, 0.512, 0.634, 0.585, 0.593, 0.262]  # its Table 1, in the order of the sweep
@@ -42,13 +42,13 @@ def run(name, out, root):
 
 
 def tables(out):
-    runs = {
-        run.title if name == "paper" else name: run for name in SCENARIOS for run in find_runs(out / name).values()
-    }
+    runs = {run.title if name == "paper" else name: run for name in SCENARIOS for run in find_runs(out / name).values()}
     methods = ["probe", "boundary", "gradsum", "subsample", "no change"]
 
     def show(title, row, digits=3):
-        print(f"\n{title}\n\n{pd.DataFrame({name: row(run) for name, run in runs.items()}).T.round(digits).to_markdown()}")
+        print(
+            f"\n{title}\n\n{pd.DataFrame({name: row(run) for name, run in runs.items()}).T.round(digits).to_markdown()}"
+        )
 
     def of(run, key, names, unit=1):
         return {f"{name} {key}": unit * run.scores[name].get(key, float("nan")) for name in names}

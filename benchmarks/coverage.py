@@ -31,7 +31,9 @@ def intervals(size, draws):
         rival = score([(subsample(exact.actual, 2000, rng), exact.actual) for _ in range(draws)])
         rows[name] = {
             "flipped %": 100 * (exact.actual.broken + exact.actual.fixed),
-            **{key: 100 * probe[key] for key in ("coverage", "class_coverage", "worst_class_coverage", "rmse", "width")},
+            **{
+                key: 100 * probe[key] for key in ("coverage", "class_coverage", "worst_class_coverage", "rmse", "width")
+            },
             **{f"subsample {key}": 100 * rival[key] for key in ("coverage", "rmse", "width")},
         }
     lowest = binom.ppf(0.05 / len(rows), draws, 0.95) / draws

@@ -1,0 +1,228 @@
+"""Every interface beside `trainer.test` and a paired random subsample, in one run, on a quiet machine.
+
+DATA_ROOT=data python -m benchmarks.speed OUT
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from matplotlib.figure import Figure
+from torch.utils.data import DataLoader, Subset
+
+from benchmarks.shifted import BATCH, MODELS, QUIET, deployed, past, update
+from lightning_pastacc import PastAccuracy, PastAccuracyMonitor, Probe
+from lightning_pastacc.experiments.cli import quiet_lightning
+from lightning_pastacc.reporting.runs import Run
+
+REPEATS = 7
+
+
+def timed(work, repeats=1):
+    times = []
+    for _ in range(repeats):
+        clock = perf_counter()
+        work()
+        times.append(perf_counter() - clock)
+    return median(times)
+
+
+def full_test(model, loader, repeats=1):
+    return timed(lambda: Trainer(logger=False, **QUIET).test(model, loader, verbose=False), repeats)
+
+
+@torch.no_grad()
+def right(model, loader, rows=None):
+    """A bare load and forward: all that a random subsample costs, once the old results are stored."""
+    data = loader.dataset if rows is None else Subset(loader.dataset, rows.tolist())
+    model.eval()
+    found = torch.cat([model(x).argmax(1) == y for x, y in DataLoader(data, BATCH, num_workers=loader.num_workers)])
+    model.train()
+    return found.numpy().astype(float)
+
+
+def time_subsample(model, loader, size, repeats=REPEATS):
+    rng = np.random.default_rng(0)
+    return timed(lambda: right(model, loader, np.sort(rng.choice(len(loader.dataset), size, False))), repeats)
+
+
+class Stopwatch(Callback):
+    """From the end of training to `on_estimate`, and the whole of the monitor's two hooks."""
+
+    def on_train_start(self, *_):
+        self.started = perf_counter()
+
+    def on_train_epoch_start(self, *_):
+        self.work = perf_counter() - self.started
+
+    def on_train_end(self, *_):
+        self.ended = perf_counter()
+
+    def __call__(self, report):
+        self.wait = perf_counter() - self.ended
+
+    def on_fit_end(self, *_):
+        self.work += perf_counter() - self.ended
+
+
+def watched(name, monitor, seed, model=None):
+    """One update, logged to TensorBoard as by a default Trainer."""
+    monitor.on_estimate = watch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        update(model or deployed(name), seed, watch, monitor, logger=TensorBoardLogger(folder))
+    return watch
+
+
+def with_history(name, method, loader, folder):
+    """A monitor with 100 verified updates behind it. They ran on the past's first 2,000 samples."""
+    engine, model = PastAccuracy(past(2000), method=method, dirpath=folder), deployed(name)
+    engine.prepare(model)
+    for seed in range(100):
+        engine.verify(update(model, 100 + seed))
+    return PastAccuracyMonitor(loader, method=method, dirpath=folder, verify_every=0)
+
+
+def interfaces(sizes):
+    for name in MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            weights_only = {m: with_history(name, m, past(2000), f"{folder}/{m}") for m in ("boundary", "gradsum")}
+            for on_disk, size in ((on_disk, size) for on_disk in (False, True) for size in sizes):
+                loader, new = past(size, on_disk), update(deployed(name), 1)
+                row = {"model": name, "past": "disk" if on_disk else "memory", "samples": size}
+                row["test"] = full_test(new, loader, 3 if size < 500_000 else 1)
+                row["subsample"] = time_subsample(new, loader, 2000)
+                monitor = PastAccuracyMonitor(loader, verify_every=0)
+                row["probe"] = median(watched(name, monitor, seed).wait for seed in range(REPEATS))
+                row["engine"] = timed(lambda: monitor.engine.estimate(new), REPEATS)  # noqa: B023
+                monitor.verify_every = 1
+                row["all work"] = watched(name, monitor, 1).work
+                for method in () if on_disk else weights_only:
+                    monitor = PastAccuracyMonitor(loader, method=method, dirpath=f"{folder}/{method}", verify_every=0)
+                    row[method] = median(watched(name, monitor, seed).wait for seed in range(REPEATS))
+                    if method == "gradsum" and size == sizes[len(sizes) // 2]:
+                        row["gradsum pass"] = timed(lambda: monitor.verify(new))  # noqa: B023
+                yield row
+
+
+def error_against_time(size, candidates=6, draws=10):
+    """Each method's RMSE and time on the same updates of one deployed MLP."""
+    loader, old = past(size), deployed("mlp")
+    news = [update(deployed("mlp", 3e-5), seed) for seed in range(1, 1 + candidates)]
+    was = right(old, loader)
+    flips, rng = [right(new, loader) - was for new in news], np.random.default_rng(0)
+    common = {"flipped": float(np.mean(np.abs(flips)))}
+
+    def row(method, seconds, estimates, **more):
+        errors = [estimate - flip.mean() for flip, own in zip(flips, estimates) for estimate in own]
+        return {
+            "method": method,
+            "seconds": seconds,
+            "rmse": float(np.sqrt(np.mean(np.square(errors)))),
+            **common,
+            **more,
+        }
+
+    yield row("no change", 0, [[0]] * candidates)
+    yield row("trainer.test", full_test(news[0], loader), [[flip.mean()] for flip in flips])
+    for n in (n for n in (500, 2000, 8000, 32_000, 128_000) if n < size):
+        estimates = [[flip[rng.choice(size, n, False)].mean() for _ in range(100)] for flip in flips]
+        yield row("subsample", time_subsample(news[0], loader, n, 3), estimates, samples=n)
+    with tempfile.TemporaryDirectory() as folder:
+        for budget in (500, 2000, 8000):
+            engine = PastAccuracy(loader, method=Probe(budget), dirpath=f"{folder}/probe")
+            engine.prepare(old)
+            reports = [[engine.estimate(new) for _ in range(draws * (4 if budget == 2000 else 1))] for new in news]
+            seconds = median(report.timings["estimate"] for own in reports for report in own)
+            yield row("probe", seconds, [[r.estimated.delta for r in own] for own in reports], samples=budget)
+        for method in ("boundary", "gradsum"):
+            monitor = with_history("mlp", method, loader, f"{folder}/{method}")
+            monitor.prepare(old)
+            reports = [monitor.estimate(new) for new in news]
+            yield row(method, median(r.timings["estimate"] for r in reports), [[r.estimated.delta] for r in reports])
+
+
+def every_tenth(size, draws=10):
+    """The callback's cost with verify_every=10, and its error beside a subsample's at equal forward passes."""
+    loader, model = past(size), deployed("mlp")
+    monitor, work, errors, rival, held = PastAccuracyMonitor(loader, verify_every=10), 0, [], [], []
+    monitor.prepare(model)
+    was = right(model, loader)
+    for seed in range(1, 11):
+        work += watched("mlp", monitor, seed, model).work
+        now = right(model, loader)
+        flip, was = now - was, now
+        estimates = [monitor.report.estimated, *(monitor.estimate(model).estimated for _ in range(draws * (seed < 10)))]
+        errors.append(np.mean([(estimate.delta - flip.mean()) ** 2 for estimate in estimates]))
+        held += [estimate.covers(flip.mean()) for estimate in estimates]
+        rival.append(flip.var() / (2000 if seed == 1 else 1000))
+    rmse = {"rmse": float(np.sqrt(np.mean(errors))), "subsample rmse": float(np.sqrt(np.mean(rival)))}
+    yield {"work per update / test": work / 10 / full_test(model, loader), **rmse, "coverage": float(np.mean(held))}
+
+
+def commands(sizes):
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            data = [
+                "data._target_=benchmarks.shifted.train_and_past",
+                f"+data.size={size}",
+                "budget=2000",
+                "fine_tune.lr=1e-4",
+            ]
+            run = ["experiments.cli", *data, "updates=5", "initial.epochs=3", "trainer=cpu", f"hydra.run.dir={folder}"]
+            row = {"samples": size}
+            for name, (module, *arguments) in (("pastacc", run), ("pastacc-report", ["reporting.cli", folder])):
+                command = [sys.executable, "-m", f"lightning_pastacc.{module}", *arguments]
+                row[name] = timed(lambda: subprocess.run(command, check=True, capture_output=True))  # noqa: B023
+            result = Run.load(Path(folder) / "run.json")
+            yield {**row, "its estimate": result.scores["probe"]["seconds"], "its test": result.test_seconds[5]}
+
+
+def draw(tables, file):
+    figure = Figure((10, 3.8), layout="constrained")
+    left, right_axes = figure.subplots(1, 2)
+    table = tables["interfaces"].query("model == 'cnn' and past == 'memory'")
+    styles = {"trainer.test": "ks-", "subsample": "C1^--", "probe": "C0o-", "boundary": "C2D-", "gradsum": "C3v-"}
+    for method, style in styles.items():
+        left.loglog(table.samples, table[method.removeprefix("trainer.")], style, label=method)
+        own = tables["error_against_time"].query("method == @method")
+        if method == "trainer.test":
+            right_axes.axvline(own.seconds.item(), color="k")
+        else:
+            right_axes.loglog(own.seconds, 100 * own.rmse, style)
+    unchanged = tables["error_against_time"].query("method == 'no change'").rmse.item()
+    right_axes.axhline(100 * unchanged, color="grey", linestyle=":", label="no change")
+    left.set(xlabel="past samples", ylabel="seconds to the answer", title="CNN")
+    right_axes.set(
+        xlabel="seconds to the answer", ylabel="RMSE, points", title=f"MLP, {table.samples.max():,} past samples"
+    )
+    figure.legend(loc="outside upper center", ncols=6, frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a part that this folder already holds is not run again")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
+    args, results = parser.parse_args(), {}
+    quiet_lightning()
+    args.out.mkdir(parents=True, exist_ok=True)
+    for part in (interfaces, error_against_time, every_tenth, commands):
+        if not (file := args.out / f"{part.__name__}.json").exists():
+            rows = []
+            for measured in part(args.sizes if part in (interfaces, commands) else args.sizes[-1]):
+                print(measured, file=sys.stderr, flush=True)
+                rows.append(measured)
+            file.write_text(json.dumps(rows))
+        results[part.__name__] = pd.DataFrame(json.loads(file.read_text()))
+        print(f"\n{part.__name__}\n\n{results[part.__name__].to_markdown(index=False, floatfmt='.4g')}", flush=True)
+    draw(results, args.out / "speed.png")
