@@ -24,7 +24,7 @@ def run(cfg: DictConfig, folder: Path) -> None:
     if {config["training"]["epochs"] for config in configs + candidates} != {cfg.training.epochs}:
         raise ValueError("Every run must have the same training.epochs. Remove it from grid and candidates.")
     rounds = plan(len(candidates) or len(configs), cfg.training.epochs, cfg.budget)
-    records = sweep(configs, plain(cfg.trainer), Path(cfg.records))
+    records = sweep(configs, Path(cfg.records))
     finals = varying_settings(records).assign(final_accuracy=[record.final_accuracy for record in records])
     save_table(finals.rename_axis("run"), folder / "sweep.csv")
     title = f"The sweep: {len(records)} runs, {sum(record.epochs for record in records)} epochs. Its best"
@@ -56,7 +56,7 @@ def _rank_candidates(
 
     def judge(chosen: np.ndarray, epochs: int) -> np.ndarray:
         brief = [{**configs[i], "training": {**configs[i]["training"], "epochs": epochs}} for i in chosen]
-        trained = sweep(brief, plain(cfg.trainer), Path(cfg.records) / "brief")
+        trained = sweep(brief, Path(cfg.records) / "brief")
         runs = [replace(run, config=configs[i], max_epochs=cfg.training.epochs) for i, run in zip(chosen, trained)]
         result = forecast(records, runs, epochs, cfg.confidence)
         columns = {"epochs": epochs, "validation": last_accuracy(runs, epochs), "forecast": result.accuracy}
@@ -68,9 +68,7 @@ def _rank_candidates(
     table = varying_settings([seen[i] for i in order]).join(pd.DataFrame([rows[i] for i in order]))
     table.index = pd.RangeIndex(1, len(table) + 1, name="rank")
     if cfg.check:
-        table["final"] = [
-            run.final_accuracy for run in sweep([configs[i] for i in order], plain(cfg.trainer), Path(cfg.records))
-        ]
+        table["final"] = [run.final_accuracy for run in sweep([configs[i] for i in order], Path(cfg.records))]
     save_table(table, folder / "candidates.csv")
     show(f"Candidates, for {cost(rounds)} of their {len(configs) * cfg.training.epochs} epochs", table)
     by_validation = table["validation"].iloc[: rounds[-1][0]].idxmax()

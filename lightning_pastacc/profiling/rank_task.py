@@ -58,7 +58,7 @@ def _train(cfg: DictConfig) -> dict[str, pd.DataFrame]:
         configuration(cfg, {"data": _option(cfg, "data", dataset), "model": _option(cfg, "model", model)})
         for dataset, model in pairs
     ]
-    records = sweep(configs, plain(cfg.trainer), Path(cfg.records))
+    records = sweep(configs, Path(cfg.records))
     if capped := [pair for pair, record in zip(pairs, records) if record.epochs == record.max_epochs]:
         print(f"These reached training.epochs, and might have stopped later: {capped}")
     table = pd.DataFrame([rankings.criteria(record) for record in records], pairs, dtype=float)

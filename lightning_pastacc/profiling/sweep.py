@@ -11,9 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
 from lightning_pastacc.profiling.records import Record, load_records
-from lightning_pastacc.profiling.training import train
+from lightning_pastacc.profiling.training import data_checksum, train
 
-RUN_KEYS = ("data", "model", "optimizer", "training", "seed")
+RUN_KEYS = ("data", "model", "optimizer", "training", "trainer", "seed")
 
 
 def plain(node: Any) -> Any:
@@ -27,7 +27,8 @@ def configuration(cfg: DictConfig, changes: dict[str, Any]) -> dict[str, Any]:
         if key.split(".")[0] not in RUN_KEYS:
             raise ValueError(f"A sweep cannot vary {key!r}. Choose settings under {', '.join(RUN_KEYS)}.")
         OmegaConf.update(run, key, value, merge=False, force_add=True)
-    return {key: plain(run[key]) if OmegaConf.is_config(run[key]) else run[key] for key in RUN_KEYS}
+    config = {key: plain(run[key]) if OmegaConf.is_config(run[key]) else run[key] for key in RUN_KEYS}
+    return {**config, "data_checksum": data_checksum(config["data"])}
 
 
 def expand(cfg: DictConfig, grid: Any) -> list[dict[str, Any]]:
@@ -37,11 +38,11 @@ def expand(cfg: DictConfig, grid: Any) -> list[dict[str, Any]]:
     return list({_key(config): config for config in configs}.values())
 
 
-def sweep(configs: Sequence[dict[str, Any]], trainer_arguments: dict[str, Any], folder: Path) -> list[Record]:
+def sweep(configs: Sequence[dict[str, Any]], folder: Path) -> list[Record]:
     """A record for each configuration. Those already in `folder` are read, so a broken sweep carries on."""
     done = {_key(record.config): record for record in load_records(folder) if record.final_metric == "test_acc"}
     for config in tqdm([config for config in configs if _key(config) not in done], unit="run", disable=None):
-        done[_key(config)] = train(config, trainer_arguments, folder)
+        done[_key(config)] = train(config, folder)
     return [done[_key(config)] for config in configs]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping
@@ -44,12 +45,12 @@ class ScoredClassifier(Classifier):
         self.log_dict(scores, batch_size=len(labels))
 
 
-def train(config: dict[str, Any], trainer_arguments: dict[str, Any], folder: Path) -> Record:
+def train(config: dict[str, Any], folder: Path) -> Record:
     """Half of the data's test samples give the validation curve, and the other half the final accuracy."""
     settings = config["training"]
-    data, train_set, val_set, test_set = _splits(
-        json.dumps(config["data"]), settings["train_samples"], settings["test_samples"]
-    )
+    data, _ = _load(json.dumps(config["data"]))
+    train_set = _subset(data.train, settings["train_samples"])
+    val_set, test_set = hold_out(_subset(data.test, settings["test_samples"]), every=2)
     seed_everything(config["seed"], verbose=False)
     module = ScoredClassifier(_network(config["model"], data), instantiate(config["optimizer"], _partial_=True))
     profiler = WeightProfiler(folder, config)
@@ -57,7 +58,7 @@ def train(config: dict[str, Any], trainer_arguments: dict[str, Any], folder: Pat
     if settings["patience"] is not None:
         callbacks.append(EarlyStopping("val_acc", mode="max", patience=settings["patience"]))
     own = {"max_epochs": settings["epochs"], "callbacks": callbacks, "logger": False, "num_sanity_val_steps": 0}
-    trainer = Trainer(**{"devices": 1, **trainer_arguments, **own})
+    trainer = Trainer(**{"devices": 1, **instantiate(config["trainer"], _convert_="all"), **own})
     if trainer.world_size > 1:
         raise ValueError("pastacc-profile trains each run on one device. Remove trainer.devices and trainer.num_nodes.")
     trainer.fit(module, _batches(train_set, settings["batch_size"], config["seed"]), _batches(val_set))
@@ -74,13 +75,17 @@ def _network(model: dict[str, Any], data: Data) -> torch.nn.Module:
     return build_network(factory, data)
 
 
+def data_checksum(data_config: dict[str, Any]) -> str:
+    """Tells edited files at one path apart, so that their old records are not taken for new ones."""
+    return _load(json.dumps(data_config))[1]
+
+
 @lru_cache(maxsize=1)
-def _splits(
-    data_config: str, train_samples: int | None, test_samples: int | None
-) -> tuple[Data, TensorDataset, TensorDataset, TensorDataset]:
-    """The data, and the training, validation and test samples, which are the same for every run."""
-    data = as_data(instantiate(json.loads(data_config), _convert_="all"))
-    return data, _subset(data.train, train_samples), *hold_out(_subset(data.test, test_samples), every=2)
+def _load(data_config: str) -> tuple[Data, str]:
+    data, digest = as_data(instantiate(json.loads(data_config), _convert_="all")), xxhash.xxh3_64()
+    for tensor in (*data.train.tensors, *data.test.tensors):
+        digest.update(tensor.contiguous().numpy().data)
+    return data, digest.hexdigest()
 
 
 def _subset(dataset: TensorDataset, size: int | None) -> TensorDataset:

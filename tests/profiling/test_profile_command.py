@@ -57,6 +57,15 @@ def test_rank_models_on_a_users_images(tmp_path):
     assert scores.loc["final accuracy", "digits"].min() > 0.6
 
 
+def test_edited_data_is_trained_on_again(tmp_path):
+    arguments = ["+data@named.mine=csv", f"named.mine.path='{tmp_path}/in.csv'", "datasets=[digits,mine]"]
+    arguments += ["models=[mlp]", "training.epochs=1"]
+    for rows, records in (("1,a\n2,b\n", 2), ("1,a\n2,b\n", 2), ("1,b\n2,a\n", 3)):
+        (tmp_path / "in.csv").write_text("x,y\n" + rows * 8)
+        profile(tmp_path, "profile_rank", *arguments)
+        assert len(load_records(tmp_path / "records")) == records
+
+
 def test_rank_a_table_whose_names_stay_text(tmp_path):
     rows = "".join(f"{name},=A1,{cost}\n{name},$\\b$,2\n" for name, cost in (("=x", 1), ("y", 1), ("z", 3)))
     (tmp_path / "in.csv").write_text("data set,swarm,cost\n" + rows)

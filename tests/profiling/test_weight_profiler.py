@@ -118,6 +118,7 @@ def test_a_stale_accuracy_is_not_final(tmp_path):
     assert profiler.record.final_accuracy is None
 
 
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_a_crashed_fit_keeps_its_epochs_and_resumes(tmp_path):
     class Crash(pl.Callback):
         def on_train_epoch_start(self, trainer, pl_module):
@@ -131,7 +132,8 @@ def test_a_crashed_fit_keeps_its_epochs_and_resumes(tmp_path):
     )
     with pytest.raises(RuntimeError, match="power cut"):
         fit(module(), [first, checkpoint, Crash()], enable_checkpointing=True)
-    fit(module(), [second], ckpt_path=checkpoint.best_model_path)
+    later = pl.callbacks.ModelCheckpoint(tmp_path / "later")
+    fit(module(), [second, later], ckpt_path=checkpoint.best_model_path, enable_checkpointing=True)
     assert (first.record.epochs, first.record.final_accuracy) == (2, None)
     assert (second.record.epochs, second.record.finished) == (3, True)
     np.testing.assert_array_equal(second.record.statistics[:3], first.record.statistics)
