@@ -10,7 +10,6 @@ from lightning_pastacc.core.baseline import Baseline
 from lightning_pastacc.core.gradients import Accumulator, Gradients
 from lightning_pastacc.core.margins import Reading
 from lightning_pastacc.core.measuring import Measurer, same_labels
-from lightning_pastacc.core.methods import Boundary, Probe
 from lightning_pastacc.core.sampling import allocate, systematic
 
 DRAW_BATCH = 64  # a batch size that fits for testing may not fit for a backward pass
@@ -27,8 +26,7 @@ def has_gradients(measurer: Measurer, base: Baseline) -> bool:
 
 def completed(measurer: Measurer, base: Baseline, rng: np.random.Generator) -> Baseline:
     if not has_gradients(measurer, base):
-        bandwidth = float(np.quantile(np.abs(base.reading.margins), 0.1, overwrite_input=True))
-        base = with_empty_gradients(measurer, replace(base, bandwidth=max(bandwidth, 1e-6)))
+        base = with_empty_gradients(measurer, base)
         accumulate(measurer, base, measurer.past.indices(list(base.sizes)), rng)
     return base
 
@@ -37,14 +35,17 @@ def with_empty_gradients(measurer: Measurer, base: Baseline) -> Baseline:
     tensors = {name: base.weights.tensors[name] for name in measurer.trainable}
     labels, method = np.flatnonzero(base.class_sizes), measurer.method
     gradients = Gradients.zeros(tensors, labels, method.max_bytes, lambda: _pilot(measurer, base, labels))
-    return replace(base, gradients=gradients, recipe=method.recipe)
+    nearest = float(np.quantile(np.abs(base.reading.margins), 0.1, overwrite_input=True))
+    return replace(
+        base, gradients=gradients, recipe=method.recipe, bandwidth=max(nearest, 1e-6) if method.draws else None
+    )
 
 
 def accumulate(measurer: Measurer, base: Baseline, indices: np.ndarray, rng: np.random.Generator) -> Reading:
     """Add these samples to the GradSum of a baseline that is still being built. Returns those that were run."""
     into, method, ranks = base.gradients, measurer.method, measurer.backend.ranks
     assert into is not None
-    if isinstance(method, Probe | Boundary):
+    if method.draws:
         (indices, weights), most = _near_boundary(base, indices, method.draws, rng), DRAW_BATCH
     else:
         weights, most = np.ones(len(indices)), None
@@ -65,6 +66,7 @@ def _near_boundary(base: Baseline, among: np.ndarray, draws: int, rng: np.random
     The smoothed step is the normal distribution function of margin / bandwidth, so each weight is its density,
     over the probability of being drawn. Beyond 3.5 bandwidths the density is 0.2% of its peak, and is left out.
     """
+    assert base.bandwidth
     near = among[np.abs(base.reading.margins[among]) <= 3.5 * base.bandwidth]
     if not len(near):
         return near, np.empty(0)

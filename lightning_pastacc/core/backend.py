@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from lightning_pastacc.core.randomness import isolated_generators
 from lightning_pastacc.core.ranks import Ranks
-from lightning_pastacc.core.weights import Weights
+from lightning_pastacc.core.weights import MASK, Weights
 
 T = TypeVar("T")
 
@@ -114,8 +114,9 @@ class Backend:
             return torch.zeros_like(value) if slope is None else slope
 
     def _call_with(self, stand_ins: Mapping[str, Tensor], work: Callable[[], T]) -> T:
-        paths = {f"model.{self._paths[name]}": tensor for name, tensor in stand_ins.items()}
-        return torch.func.functional_call(_Holder(self.model), paths, (work,))
+        paths = self.by_name({path: f"model.{path}" for path, _ in self.model.named_parameters()})
+        swapped = {paths[name]: tensor for name, tensor in stand_ins.items()}
+        return torch.func.functional_call(_Holder(self.model), swapped, (work,))
 
     @cached_property
     def _recurrent(self) -> bool:
@@ -123,13 +124,17 @@ class Backend:
 
     # Weights
 
-    @cached_property
-    def _paths(self) -> dict[str, str]:
-        return {plain_name(path): path for path, _ in self.model.named_parameters()}
-
-    @cached_property
+    @property
     def parameters(self) -> dict[str, Tensor]:
-        return {plain_name(path): p for path, p in self.model.named_parameters()}
+        """Not cached: pruning renames them during a fit."""
+        return self.by_name(dict(self.model.named_parameters()))
+
+    def by_name(self, by_path: Mapping[str, T]) -> dict[str, T]:
+        """Under the plain model's names, without what compiling, sharding, checkpointing and pruning add."""
+        stems = (path.removesuffix("_mask") for path, _ in self.model.named_buffers() if path.endswith("_mask"))
+        pruned = {stem + "_orig": stem for stem in stems if stem + "_orig" in by_path}
+        pruned |= {stem + "_mask": stem + MASK for stem in pruned.values()}
+        return {plain_name(pruned.get(path, path)): value for path, value in by_path.items()}
 
     @cached_property
     def norms(self) -> dict[str, nn.Module]:
@@ -149,8 +154,10 @@ class Backend:
         live: dict[str, Tensor] = dict(self.model.named_parameters(remove_duplicate=False))
         for path, module in self.model.named_modules(remove_duplicate=False):
             buffers = module.named_buffers(recurse=False, remove_duplicate=False)
-            live |= {f"{path}.{name}": b for name, b in buffers if name not in module._non_persistent_buffers_set}
-        yield {plain_name(path): tensor for path, tensor in live.items()}
+            live |= {
+                f"{path}.{name}".lstrip("."): b for name, b in buffers if name not in module._non_persistent_buffers_set
+            }
+        yield self.by_name(live)
 
     def copy_out(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -163,14 +170,13 @@ class Backend:
             return {name: self.copy_out(tensor) for name, tensor in live.items()}
 
     def snapshot(self) -> Weights:
-        """A pruned tensor is kept as what it computes with, beside its mask."""
         tensors = self._read()
-        return Weights({n: t * tensors[f"{n}_mask"] if f"{n}_mask" in tensors else t for n, t in tensors.items()})
+        return Weights({n: t * tensors[n + MASK] if n + MASK in tensors else t for n, t in tensors.items()})
 
     def load(self, weights: Weights) -> None:
         with self.tensors() as live:
             for name, tensor in live.items():
-                unpruned = name not in weights.tensors  # a mask that came after these weights
+                unpruned = name.endswith(MASK) and name not in weights.tensors  # a mask that came after these weights
                 self.copy_in(tensor, torch.ones(tensor.shape) if unpruned else weights.tensors[name])
         torch.clear_autocast_cache()
 
@@ -185,8 +191,7 @@ class Backend:
 
 
 def plain_name(path: str) -> str:
-    """A tensor's name without what compiling, sharding, checkpointing and pruning add to it."""
-    return _WRAPPERS.sub("", path.lstrip(".")).removesuffix("_orig")
+    return _WRAPPERS.sub("", path.lstrip("."))
 
 
 class _Holder(nn.Module):

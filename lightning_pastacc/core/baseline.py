@@ -22,7 +22,7 @@ class Baseline:
     precision: str
     gradients: Gradients | None = None
     recipe: str = ""  # of the method that took the gradients
-    bandwidth: float = 1.0  # of the kernel that weighted them
+    bandwidth: float | None = None  # of the kernel that weighted them; the paper's method has none
 
     @cached_property
     def groups(self) -> Groups:
@@ -48,9 +48,12 @@ class Baseline:
         sizes = {name: len(part) for name, part in parts.items()}
         return replace(self, sizes=sizes, reading=Reading.join(list(parts.values())))
 
+    def only(self, names: list[str]) -> "Baseline":
+        return self if names == list(self.sizes) else self.with_parts({name: self.parts[name] for name in names})
+
     def without(self, name: str) -> "Baseline | None":
         """GradSum is a sum over all the data sets, so it must be taken again."""
         if name not in self.sizes:
             return self
-        parts = {key: part for key, part in self.parts.items() if key != name}
-        return replace(self.with_parts(parts), gradients=None) if parts else None
+        rest = [key for key in self.sizes if key != name]
+        return replace(self.only(rest), gradients=None) if rest else None

@@ -1,5 +1,6 @@
 """Making a baseline, and bringing a stored one up to date."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,6 @@ from lightning_pastacc.core.accumulating import accumulate, has_gradients, with_
 from lightning_pastacc.core.baseline import Baseline
 from lightning_pastacc.core.margins import LIMIT, Reading
 from lightning_pastacc.core.measuring import Measurer
-from lightning_pastacc.core.methods import GradSum
 from lightning_pastacc.core.weights import Weights
 
 REPLAY, REPLAY_EACH = 256, 4  # samples to replay in all, and at least of each data set
@@ -28,7 +28,7 @@ def first(measurer: Measurer, weights: Weights) -> Baseline:
 def swept(measurer: Measurer, base: Baseline, weights: Weights) -> Baseline:
     """The full pass, under other weights. The paper's GradSum runs every sample too, so it comes along."""
     everything, moved = measurer.past.indices(list(base.sizes)), replace(base, weights=weights, gradients=None)
-    if not isinstance(measurer.method, GradSum):
+    if measurer.method.draws:
         return replace(moved, reading=measurer.reread(base, weights, everything, "Past: full pass"))
     moved = with_empty_gradients(measurer, moved)
     return replace(moved, reading=accumulate(measurer, moved, everything, np.random.default_rng(0)))
@@ -38,7 +38,10 @@ def refreshed(measurer: Measurer, base: Baseline, rng: np.random.Generator) -> B
     """The baseline of the same weights on today's past, measuring only what is missing or no longer true."""
     past = measurer.past
     kept = [name for name, size in past.sizes.items() if base.sizes.get(name) == size]
-    if not kept or base.precision != str(measurer.backend.dtype) or not _replays(measurer, base, kept, rng):
+    precision = str(measurer.backend.dtype)
+    if not kept or base.precision != precision or not _replays(measurer, base, kept, rng):
+        why = "the past has changed" if base.precision == precision else f"it is in {base.precision}, not {precision}"
+        logging.getLogger(__name__).warning("Measuring the baseline again: %s.", why)
         return first(measurer, base.weights)
     if kept == list(base.sizes) == list(past.sizes):
         return base

@@ -27,8 +27,8 @@ class Effect:
     def of(cls, measurer: Measurer, base: Baseline, before: Weights, after: Weights) -> "Effect":
         assert base.gradients is not None
         gradients, zero = base.gradients, np.zeros(base.classes)
-        changed, backend = after.changed_from(before), measurer.backend
-        moved = [name for name in changed if name in backend.parameters]
+        changed, backend = set(after.changed_from(before)), measurer.backend
+        moved = [name for name in backend.parameters if name in changed]
         moved += [layer + "weight" for layer in backend.norms if layer + "running_mean" in changed]
         if left_out := [name for name in moved if name not in gradients.sizes]:
             why = f"No EF: {left_out[0]} changed, and GradSum was taken while it was frozen or absent."
@@ -40,13 +40,11 @@ class Effect:
         mass = gradients.by_class(gradients.mass, base.classes)
         distance = float(np.sqrt(sum(float(torch.linalg.vector_norm(step)) ** 2 for step in steps.values())))
         # half a sample on the boundary keeps a class that has none there from getting a wild shift
-        return cls(
-            sums, sums / (mass + (0.2 / base.bandwidth if base.recipe.startswith("boundary") else 1e-9)), distance
-        )
+        return cls(sums, sums / (mass + (0.2 / base.bandwidth if base.bandwidth else 1e-9)), distance)
 
-    def by_label(self, base: Baseline, kind: str) -> dict[int, float]:
+    def by_label(self, base: Baseline) -> dict[int, float]:
         """The paper's EF is a sum over samples. The boundary's is reported as a change of the class's accuracy."""
-        values = self.sums if kind == "paper" else self.sums / base.class_sizes.clip(1)
+        values = self.sums / base.class_sizes.clip(1) if base.bandwidth else self.sums
         return {} if self.missing else {int(k): float(values[k]) for k in np.flatnonzero(base.class_sizes)}
 
     def crossings(self, base: Baseline) -> np.ndarray:

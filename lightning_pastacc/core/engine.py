@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from time import perf_counter
 
@@ -76,14 +76,14 @@ class PastAccuracy:
             if name not in self.past.sizes and name not in state.joined:
                 raise KeyError(f"The past has no data set {name!r}. It has {list(self.past.sizes | state.joined)}.")
             joined = {key: accuracy for key, accuracy in state.joined.items() if key != name}
-            baseline = state.baseline and state.baseline.without(name)
-            self.ledger.commit(replace(state, baseline=baseline, joined=joined), Ranks())
+            self.ledger.stage(baseline=state.baseline and state.baseline.without(name), joined=joined)
+            self.ledger.commit(Ranks())
             self.past, self.memo = self.past.without(name), Memo()
 
     def prepare(self, model: nn.Module | Backend) -> None:
-        """Make the model the baseline."""
+        """Make the model the baseline. With a gate it counts as adopted too, unless the gate has rejected it."""
         with self.open(model) as session:
-            session.begin(session.snapshot())
+            session.begin(session.snapshot(), adopt=True)
 
     def estimate(self, model: nn.Module | Backend) -> Report:
         """Estimate the change from the baseline. It records nothing, so it can be repeated, on any candidate."""
@@ -91,12 +91,10 @@ class PastAccuracy:
         with self.open(model) as session:
             weights = session.snapshot()
             session.check_shapes(weights)
-            session.catch_up()
-            report = session.estimate(weights)
-            made_by = session.state.unverified(weights)
-            update = made_by.update if made_by else report.update
-            self.latest = replace(report, update=update, timings={"estimate": perf_counter() - clock})
-            self.memo.estimates[weights.fingerprint] = self.latest
+            if not session.upkeep.current:
+                session.catch_up()
+            report, made_by = session.estimate(weights, clock), session.state.unverified(weights)
+            self.latest = replace(report, update=made_by.update) if made_by else report
             return self.latest
 
     def verify(self, model: nn.Module | Backend) -> Report:
@@ -104,7 +102,7 @@ class PastAccuracy:
         with self.open(model) as session:
             weights = session.snapshot()
             session.check_shapes(weights)
-            session.catch_up(always=True)
+            session.catch_up()
             self.latest = session.verify(weights)
             return self.latest
 
@@ -119,7 +117,9 @@ class PastAccuracy:
                     f"The stored past has the data sets {omitted}, which were not given. Pass them again, "
                     f"or retire each with remove_past({omitted[0]!r})."
                 )
-            yield Session(self.settings, self.past, self.ledger, self.memo, backend)
+            session = Session(self.settings, self.past, self.ledger, self.memo, backend)
+            with closing(session.measurer.reader.loader):
+                yield session
 
     def _require_past(self) -> None:
         if not len(self.past):

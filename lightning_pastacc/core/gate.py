@@ -32,9 +32,10 @@ class Gate:
             raise ValueError(f"confidence must be at least 0.5 and below 1, not {self.confidence}. Try 0.95.")
 
     def judge(
-        self, update: Tally, since_baseline: Tally, joined: np.ndarray, look: int
+        self, update: Tally, since_baseline: Tally, joined: np.ndarray, owed: np.ndarray, look: int
     ) -> tuple[Verdict, str, np.ndarray]:
-        """(verdict, why, the groups that are still undecided), given each data set's accuracy when it `joined`.
+        """(verdict, why, the groups that are still undecided), given each data set's accuracy when it `joined`,
+        and the loss that the update's start already `owed`.
 
         Look j = 1, 2, ... spends 1 / (j (j + 1)) of the error rate; these shares sum to one. To adopt wrongly, the
         bound of one group that is truly over its limit must fail, so adopting needs no share for each group. To
@@ -51,6 +52,7 @@ class Gate:
             assert since_baseline.before is not None
             counts, total = update.bounds(tail), since_baseline.before + since_baseline.bounds(tail)
             counts[:, groups.of_datasets] = total[:, groups.of_datasets] - joined * update.size[groups.of_datasets]
+            counts[:, : len(owed)] -= owed.clip(0) * update.size[: len(owed)]
             return counts / update.size.clip(1) + 1e-12  # a loss exactly at the limit passes
 
         tail = (1 - self.confidence) / (look * (look + 1))
@@ -62,4 +64,5 @@ class Gate:
         names = ["The past", *(f"Class {k}" for k in range(groups.classes))]
         names += [f"Since it joined, data set {name!r}" for name in groups.sizes]
         lost = f"lost at least {-100 * high[worst]:.2f} points; the limit is {100 * allowed[worst]:.2f}"
-        return "reject", f"{names[worst]} {lost}.", undecided
+        since = " That counts from the weights last adopted." if worst < len(owed) and owed[worst] > 0 else ""
+        return "reject", f"{names[worst]} {lost}.{since}", undecided

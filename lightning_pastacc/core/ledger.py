@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lightning_pastacc.core.ranks import Ranks
+from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.state import State
 from lightning_pastacc.core.store import Store, StoreError
-from lightning_pastacc.core.weights import Weights
 
 
 class Ledger:
@@ -43,15 +45,18 @@ class Ledger:
                 stack.callback(setattr, self, "_writing", False)
             yield
 
-    def commit(self, state: State, ranks: Ranks, adopted: Weights | None = None) -> None:
-        """Memory first, so that a full disk loses nothing while this process lives."""
-        self.state = state
+    def stage(self, **changes: Any) -> None:
+        """Changes reach memory first, so that a full disk loses nothing while this process lives."""
+        self.state = replace(self.state, **changes)
+
+    def add(self, report: Report) -> None:
+        self.state = self.state.with_report(report)
+
+    def commit(self, ranks: Ranks) -> None:
         if self.store:
             with ranks.together():
                 if ranks.leader:
-                    if adopted is not None:
-                        self.store.adopt(adopted)
-                    self.store.save(state)
+                    self.store.save(self.state)
 
 
 @contextmanager

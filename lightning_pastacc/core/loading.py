@@ -43,6 +43,9 @@ class Loader:
         self._plan[:] = plan
         return iter(self._pool)
 
+    def close(self) -> None:
+        self._pool = None  # its workers end with it
+
 
 def _pool(past: Past, plan: list[np.ndarray]) -> DataLoader | None:
     loaders = [s.loader for s in past.sources.values() if s.loader is not None and s.loader.num_workers]

@@ -13,9 +13,12 @@ MAX_BYTES = 10**9
 
 
 class Method:
-    """`max_bytes` caps the stored GradSum: above it, a count sketch is kept."""
+    """A method that has no `budget` uses the weights only. One that has no `draws` takes GradSum on all the past."""
 
-    max_bytes: int
+    budget: int | None = None
+    draws: int | None = None
+    window: int | None = None
+    max_bytes: int  # above this, GradSum is kept as a sketch
     name: ClassVar[str]
     ef_kind: ClassVar[str] = "boundary"
 

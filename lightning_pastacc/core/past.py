@@ -80,11 +80,18 @@ class Source:
         """Whether both hold the same samples in the same order. Reading stops at the first difference."""
         if len(self) != len(other):
             return False
+        if self.collate is not other.collate and not _same(self._first_batch, other._first_batch):
+            return False
         if self.dataset is other.dataset:
             rows = np.arange(len(self))
             return self.ids(rows) == other.ids(rows)
         rest = ((self._leaves(row), other._leaves(row)) for row in range(1, len(self)))
-        return all(len(a) == len(b) and all(map(_equal, a, b)) for a, b in chain([(self.first, other.first)], rest))
+        return all(_same(a, b) for a, b in chain([(self.first, other.first)], rest))
+
+    @cached_property
+    def _first_batch(self) -> list[Any]:
+        with isolated_generators():
+            return list(_flatten(self.collate(self.items(np.array([0])))))
 
     def _leaves(self, row: int) -> list[Any]:
         with isolated_generators():
@@ -115,6 +122,10 @@ def _flatten(item: Any) -> Iterator[Any]:
             yield from _flatten(part)
     else:
         yield item
+
+
+def _same(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(_equal, a, b))
 
 
 def _equal(a: Any, b: Any) -> bool:

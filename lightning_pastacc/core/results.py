@@ -67,6 +67,7 @@ class Report:
     cumulative: Change | None = None
     cumulative_updates: tuple[int, ...] = ()
     broken_ids: dict[str, list[int]] = field(default_factory=dict, repr=False)
+    joined: dict[str, float] = field(default_factory=dict, repr=False)
     to_runner_up: float | None = field(default=None, repr=False)
     weights_before: str = field(default="", repr=False)
     weights_after: str = field(default="", repr=False)

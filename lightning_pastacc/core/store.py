@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import xxhash
+from safetensors import SafetensorError, safe_open
 from safetensors import torch as safetensors
 
 from lightning_pastacc.core.baseline import Baseline
@@ -61,6 +62,8 @@ class Store:
     def save(self, state: State) -> None:
         if not self.index.exists():  # so that objects without an index always mean damage
             self._write_index(_encode(State(), lambda *_: ""))
+        if state.adopted:
+            self._publish(state.adopted)
         names, values = {id(value): name for name, value in self._values.items()}, {}
 
         def put(value: Any, content: Callable[[], Any]) -> str:
@@ -75,10 +78,16 @@ class Store:
             if file.name not in values:
                 file.unlink()
 
-    def adopt(self, weights: Weights) -> None:
-        tensors = weights.tensors
-        plain = {name: t for name, t in tensors.items() if not (name.endswith("_mask") and name[:-5] in tensors)}
-        write_atomically(self.adopted, safetensors.save(plain, {"fingerprint": weights.fingerprint}))
+    def _publish(self, weights: Weights) -> None:
+        try:
+            with safe_open(self.adopted, "pt") as file:
+                if (file.metadata() or {}).get("fingerprint") == weights.fingerprint:
+                    return
+        except FileNotFoundError:
+            pass
+        except SafetensorError as error:
+            raise StoreError(f"{self.adopted} is damaged. Nothing was changed. Delete it to get it anew.") from error
+        write_atomically(self.adopted, safetensors.save(weights.plain, {"fingerprint": weights.fingerprint}))
 
     def _read_index(self) -> tuple[str, dict[str, Any]]:
         if not self.index.exists():
@@ -159,6 +168,7 @@ def _encode(state: State, put: Callable[[Any, Callable[[], Any]], str]) -> dict[
         **_fields(state),
         "baseline": state.baseline and baseline(state.baseline),
         "start": weights(state.start),
+        "adopted": weights(state.adopted),
         "history": [put(report, report.to_json) for report in state.history],
         "trails": {name: {"paper": t.paper, "points": list(map(point, t.points))} for name, t in state.trails.items()},
     }
@@ -183,7 +193,8 @@ def _decode(index: dict[str, Any], get: Callable[[str, Callable[[Any], Any]], An
 
     parts = {
         "baseline": index["baseline"] and baseline(index["baseline"]),
-        "start": weights(index["start"]),
+        **{name: weights(index[name]) for name in ("start", "adopted")},
+        **{name: tuple(index[name]) for name in ("owed", "newcomers")},
         "history": tuple(get(name, Report.from_dict) for name in index["history"]),
         "trails": {name: Trail(t["paper"], tuple(map(point, t["points"]))) for name, t in index["trails"].items()},
     }

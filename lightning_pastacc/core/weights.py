@@ -8,16 +8,25 @@ import torch
 import xxhash
 from torch import Tensor
 
+MASK = "@mask"
+
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Parameters and buffers on the CPU, under the names of the plain model's `state_dict`."""
+    """Parameters and buffers on the CPU, under the names of the plain model's `state_dict`.
+
+    A pruned tensor is held as what it computes with. Its mask, named with `MASK`, is kept only to be put back.
+    """
 
     tensors: dict[str, Tensor]
 
     @cached_property
+    def plain(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if not name.endswith(MASK)}
+
+    @cached_property
     def hashes(self) -> dict[str, str]:
-        return {name: xxhash.xxh3_64_hexdigest(_bytes(tensor)) for name, tensor in self.tensors.items()}
+        return {name: xxhash.xxh3_64_hexdigest(_bytes(tensor)) for name, tensor in self.plain.items()}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -36,10 +45,9 @@ class Weights:
 
     def mismatch(self, other: "Weights") -> str | None:
         """The first layer that keeps these weights from being loaded in place of the others, in words."""
-        for name in sorted(self.tensors.keys() | other.tensors.keys()):
+        for name in sorted(self.plain.keys() | other.plain.keys()):
             new, old = (tuple(w.tensors[name].shape) if name in w.tensors else "absent" for w in (self, other))
-            is_pruning_mask = name.endswith("_mask") and name.removesuffix("_mask") in self.tensors
-            if new != old and not is_pruning_mask:
+            if new != old:
                 return f"{name} was {old} and is now {new}"
         return None
 

@@ -33,6 +33,8 @@ def job(cfg: DictConfig) -> float:
     relaunches = context.runtime.choices["strategy"] in ("ddp", "fsdp", "fsdp2")
     if context.mode == RunMode.MULTIRUN and relaunches and "slurm" not in context.runtime.choices["hydra/launcher"]:
         raise ValueError("With this strategy each rank would rerun the whole sweep. Use strategy=ddp_spawn, or SLURM.")
+    if context.mode == RunMode.MULTIRUN and cfg.verify_every != 1 and cfg.metric not in ("seconds", "accuracy"):
+        raise ValueError(f"metric={cfg.metric} needs every update verified. Use verify_every=1, or metric=accuracy.")
     folder, choices = Path(context.runtime.output_dir), context.runtime.choices
     title = " ".join(choices[group] for group in ("data", "model", "drift") if choices[group] != "none")
     result = run(cfg, folder, title)

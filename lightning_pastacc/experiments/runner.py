@@ -82,6 +82,8 @@ def _monitors(cfg: DictConfig, past: dict[str, Any], redraws: Redraws) -> dict[s
     rivals = [Probe(cfg.budget) if name == "probe" else method_of(name) for name in cfg.rivals if name != chosen.name]
     if gate and rivals:
         raise ValueError("A gate always probes, so rivals cannot be scored beside it. Use rivals=[] or gate=none.")
+    if cfg.draws > 1 and "spawn" in str(cfg.strategy.strategy):
+        raise ValueError("Further draws would stay in the spawned workers. Use draws=1, or another strategy.")
     if cfg.retry and not (gate and gate.rollback):
         raise ValueError("A retry starts from the rolled-back weights. Add gate=rollback.")
     own = {name: cfg[name] for name in ("verify_every", "every_n_train_steps", "dirpath")} | {"gate": gate}

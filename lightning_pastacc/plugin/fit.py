@@ -8,11 +8,13 @@ from time import perf_counter
 from typing import Any
 from uuid import uuid4
 
-from lightning_pastacc.core.methods import Probe
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.session import Session
 from lightning_pastacc.core.weights import Weights
 from lightning_pastacc.plugin.logs import Logs
+
+FORMAT = 1  # of what we add to checkpoints
+MAX_FITS = 1000  # how many fits are remembered as ended or not
 
 
 @contextmanager
@@ -36,23 +38,29 @@ class Fit:
         self.token = session.backend.ranks.broadcast(uuid4().hex)
         self.step_offset, self.looked_at = state.steps - trainer.global_step, trainer.global_step
         if saved:
+            if saved["format"] > FORMAT:
+                raise ValueError("This checkpoint is from a newer release of lightning_pastacc. Upgrade it.")
             ended = state.fits.get(saved["token"], saved["ended"])
             self.step_offset = max(self.step_offset, saved["step_offset"])
             joined = {name: at for name, at in saved["joined"].items() if name in session.past.sizes}
-            session.stage(updates=max(state.updates, saved["updates"] + ended), joined=state.joined or joined)
+            session.ledger.stage(updates=max(state.updates, saved["updates"] + ended), joined=state.joined or joined)
             if not ended:
                 start, self.token = Weights(start.tensors | saved["start"]), saved["token"]
         session.check_shapes(start)
-        session.stage(fits=state.fits | {self.token: False})
-        session.begin(start, keep_older=verify_every != 1 and isinstance(session.method, Probe))
+        self._mark(ended=False)
+        session.begin(start, keep_older=verify_every != 1 and session.method.budget is not None)
         self.prepare_seconds = perf_counter() - clock
+
+    def _mark(self, ended: bool) -> None:
+        recent = list(self.session.state.fits.items())[-MAX_FITS:]
+        self.session.ledger.stage(fits=dict(recent) | {self.token: ended})
 
     def checkpoint(self) -> dict[str, Any]:
         """What a resumed fit needs: above all, the starting value of each tensor that has moved."""
-        start, state = self.session.start, self.session.state
+        start, state = self.session.upkeep.start, self.session.state
         moved = start.changed_from(self.session.snapshot())
         return {
-            "format": 1,
+            "format": FORMAT,
             "token": self.token,
             "ended": self._at_end(),
             "start": {name: start.tensors[name] for name in moved},
@@ -74,14 +82,15 @@ class Fit:
         if self.looked_at != self.trainer.global_step:
             self.looked_at = self.trainer.global_step
             with contained("The estimate during training"):
-                report = self.session.estimate(self.session.snapshot(), live=True)
+                report = self.session.estimate(self.session.snapshot(), perf_counter(), live=True)
                 self.logs.live(report, self.step_offset + self.looked_at, to_loggers)
 
     def finish(self, announce: Callable[[Report], None]) -> Report:
         session, clock = self.session, perf_counter()
         weights = session.snapshot()
         with contained("The estimate") as trouble:
-            report = session.estimate(weights)
+            session.check_shapes(weights)
+            report = session.estimate(weights, clock)
         if trouble:
             report = replace(session.blank(weights), verdict="undecided" if session.gate else None, reason=trouble[0])
         report = replace(report, timings={"prepare": self.prepare_seconds, "estimate": perf_counter() - clock})
@@ -90,16 +99,23 @@ class Fit:
         with contained("on_estimate"):
             announce(report)
 
-        every, state = self.verify_every, session.state
-        due = every > 0 and report.update // every > state.based_at // every
-        exact = due and session.start.same_as(session.base.weights)
+        self._mark(ended=True)
+        session.ledger.stage(steps=self.step_offset + self.trainer.global_step)
+        if session.state.updates < report.update:  # on_estimate may have verified it
+            self._conclude(report, weights)
+        return session.state.history[-1]
+
+    def _conclude(self, report: Report, weights: Weights) -> None:
+        """Record the update, and run the full pass if it is due. A rollback waits for an exact result that follows."""
+        session, every = self.session, self.verify_every
+        due = every > 0 and report.update // every > session.state.based_at // every
+        exact = due and session.upkeep.start.same_as(session.upkeep.base.weights)
         with contained("Storing the update"):
-            session.stage(fits=state.fits | {self.token: True}, steps=self.step_offset + self.trainer.global_step)
-            session.record(report, weights, decide=not exact)
+            session.record(report, weights, roll_back=not exact)
         if exact or (due and report.verdict != "reject"):
             with contained("The full pass") as trouble:
+                session.check_shapes(weights)
                 session.verify(weights)
-            if trouble and exact and not session.state.history[-1].actual:
+            if trouble and not session.state.history[-1].actual:
                 with contained("Storing the update"):  # no exact result will come, so the estimate's verdict stands
-                    session.record(replace(report, reason=trouble[0]), weights, decide=True)
-        return session.state.history[-1]
+                    session.record(replace(report, reason=trouble[0]), weights, roll_back=True)

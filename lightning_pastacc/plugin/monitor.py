@@ -13,12 +13,13 @@ from torch import nn
 from lightning_pastacc.core.backend import Backend
 from lightning_pastacc.core.engine import PastAccuracy
 from lightning_pastacc.core.gate import Gate
-from lightning_pastacc.core.methods import Method, Probe
+from lightning_pastacc.core.methods import Method
 from lightning_pastacc.core.outputs import Predict
 from lightning_pastacc.core.past import PastData
 from lightning_pastacc.core.regression import Regression
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.plugin.backends import is_a, overrides
+from lightning_pastacc.plugin.charts import draw_charts
 from lightning_pastacc.plugin.fit import Fit, contained
 from lightning_pastacc.plugin.handoff import Handoff
 from lightning_pastacc.plugin.logs import Logs
@@ -51,7 +52,7 @@ class PastAccuracyMonitor(Callback):
         self._engine = PastAccuracy(past, method=method, predict=predict, gate=gate, dirpath=dirpath, seed=seed)
         if not (isinstance(verify_every, int) and verify_every >= 0):
             raise ValueError(f"verify_every must be a whole number, 0 or more, not {verify_every!r}.")
-        if verify_every > 1 and not isinstance(self._engine.settings.method, Probe):
+        if verify_every > 1 and self._engine.settings.method.budget is None:
             raise ValueError(
                 "A weights-only method needs every update verified. Use verify_every=1, or method='probe'."
             )
@@ -119,6 +120,7 @@ class PastAccuracyMonitor(Callback):
     # Hooks
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._fit = None
         if stage != "fit":
             return
         check_strategy(trainer.strategy)
@@ -169,7 +171,7 @@ class PastAccuracyMonitor(Callback):
             if fit:
                 report = self._engine.latest = fit.finish(self._announce)
                 fit.logs.result(report, self.history)
-                fit.logs.charts(report, self.regression, self._laid_out)
+                draw_charts(fit.logs.loggers, self._prefix, report, self.regression, self._laid_out)
                 rank_zero_info(f"{self._prefix}: update {report.update}: {report.summary}")
                 if report.verdict == "reject" and trainer.checkpoint_callback and trainer.is_global_zero:
                     warnings.warn(
@@ -192,8 +194,15 @@ class PastAccuracyMonitor(Callback):
         self._saved = checkpoint.get("lightning_pastacc", {}).get(self._prefix)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._fit = None
-        self._open.close()
+        self._open.close()  # the fit stays, for a checkpoint that is written now
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._saved and self.engine.ledger.current().fits.get(self._saved["token"]) is False:
+            warnings.warn(
+                "The checkpoint's update was interrupted after its last step, so this fit trained nothing, and the "
+                "update has no report or verdict. Call monitor.verify(model) to get them.",
+                stacklevel=2,
+            )
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and self._handoff.in_worker and trainer.local_rank == 0:

@@ -8,7 +8,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from lightning_pastacc.core.backend import plain_name
 from lightning_pastacc.core.ranks import Ranks
 from lightning_pastacc.plugin.backends import TrainerBackend, is_a
 
@@ -63,7 +62,7 @@ class FSDP1Backend(ShardedBackend):
 
     def full_grads(self) -> dict[str, Tensor]:
         with self._whole(writeback=False, with_grads=True):
-            return {plain_name(n): p.grad.clone() for n, p in self.model.named_parameters() if p.grad is not None}
+            return {name: p.grad.clone() for name, p in self.parameters.items() if p.grad is not None}
 
     def _whole(self, **options: bool) -> AbstractContextManager:
         return self.trainer.strategy.model.summon_full_params(self.model, **options)

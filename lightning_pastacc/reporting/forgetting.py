@@ -8,28 +8,20 @@ from lightning_pastacc.core.results import Report
 
 
 def forgetting(history: Sequence[Report]) -> pd.DataFrame:
-    """One row for each data set, as fractions, from the updates that were not rolled back.
+    """One row for each data set of the latest update, as fractions. A rejected update counts only if another
+    carried on from it.
 
     `transfer` (backward transfer) is today's accuracy less that when the data set joined the past. `forgetting` is
-    the best accuracy that it has had less today's. `exact` is false where either rests on an estimate.
+    the best accuracy that it has had less today's. `exact` is false where today's rests on estimates.
     """
-    curves: dict[str, list[float]] = {}
-    exact: dict[str, bool] = {}
-    sizes: dict[str, int] = {}
-    for report in history:
-        change = report.cumulative or report.change
-        for name, part in change.per_dataset.items() if change else ():
-            curve = curves.setdefault(name, [])
-            if part.before is not None and not (report.cumulative and curve):
-                curve.append(part.before)
-            if curve and not report.rolled_back:
+    starts, rows = {report.weights_before for report in history}, {}
+    kept = [r for r in history if r.verdict != "reject" or (not r.rolled_back and r.weights_after in starts)]
+    for name, joined in history[-1].joined.items() if history else ():
+        curve, exact = [joined], True
+        for report in (report for report in kept if name in report.joined):
+            change = report.cumulative or report.change
+            if part := change.per_dataset.get(name) if change else None:
                 curve.append(curve[-1] + part.delta if part.after is None else part.after)
-                exact[name] = exact.get(name, True) and part.exact
-            sizes[name] = part.size
-    rows = {
-        name: (sizes[name], curve[0], curve[-1], curve[-1] - curve[0], max(curve) - curve[-1], exact.get(name, True))
-        for name, curve in curves.items()
-        if curve
-    }
-    columns = ["samples", "joined", "now", "transfer", "forgetting", "exact"]
-    return pd.DataFrame.from_dict(rows, orient="index", columns=columns)
+            exact = bool(part and part.exact and (exact or part.after is not None))
+        rows[name] = joined, curve[-1], curve[-1] - joined, max(curve) - curve[-1], exact
+    return pd.DataFrame.from_dict(rows, orient="index", columns=["joined", "now", "transfer", "forgetting", "exact"])

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -85,3 +87,26 @@ def test_nan_weights_are_rejected_by_any_gate(budget):
 def test_limits_are_fractions(limits):
     with pytest.raises(ValueError, match=r"0\.01|0\.95"):
         Gate(**limits)
+
+
+def test_each_candidate_is_one_update_however_often_it_is_verified():
+    model, engine = network(), PastAccuracy(blobs(), gate=Gate(0.02))
+    engine.prepare(model)
+    bad, good = step(deepcopy(model), mislabelled(blobs(50)), steps=10), updated(model, lr=0.01)
+    for verb in (engine.estimate, engine.verify):
+        for candidate in (bad, bad, good, good):
+            verb(candidate)
+    assert [(report.update, report.verdict) for report in engine.history] == [(1, "reject"), (2, "adopt")]
+    assert all(report.estimated for report in engine.history)
+
+
+def test_names_that_look_pruned_are_left_alone(tmp_path):
+    model = network()
+    torch.nn.utils.spectral_norm(model[0])
+    step(model, blobs(300), steps=15)
+    model[2].register_buffer("weight_mask", torch.zeros(4, 16))
+    deployed, engine = weights(model), PastAccuracy(blobs(), gate=Gate(0.01, rollback=True), dirpath=tmp_path)
+    engine.prepare(model)
+    assert engine.verify(step(model, mislabelled(blobs(50)), steps=10)).rolled_back
+    assert same(weights(model), deployed)
+    assert same(load_file(tmp_path / "adopted.safetensors"), deployed)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lightning_pastacc import Gate, PastAccuracy, Probe
 from lightning_pastacc.core import store
@@ -151,3 +151,16 @@ def test_format_1_still_opens():
     model.load_state_dict(engine.ledger.state.baseline.weights.tensors)
     assert engine.history[-1].actual.per_dataset["a"].after == pytest.approx(accuracy(model, blobs(100)))
     assert engine.verify(updated(model)).update == 4
+
+
+def test_the_same_samples_collated_otherwise_are_another_data_set():
+    def dim(items):
+        x, y = default_collate(items)
+        return x / 2, y
+
+    loaders = {
+        "plain": DataLoader(DATA),
+        "dim": DataLoader(DATA, collate_fn=dim),
+        "again": DataLoader(DATA, collate_fn=lambda items: dim(items)),
+    }
+    assert list(opened(loaders).past.sizes) == ["plain", "dim"]

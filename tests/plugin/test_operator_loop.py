@@ -6,12 +6,13 @@ import lightning.pytorch as pl
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from safetensors.torch import load_file
 
 from benchmarks.synthetic import Blend, past_of, trained, with_confident_broken
 from lightning_pastacc import Gate, PastAccuracyMonitor, Probe
+from lightning_pastacc.reporting.forgetting import forgetting
 from tests.kit import ROOT, Model, accuracy, blobs, fit, mislabelled, network, python, same, weights
 
 PAST, BAD = blobs(3000), mislabelled(blobs(100))
@@ -166,3 +167,86 @@ def test_an_early_checkpoint_of_a_finished_update_starts_a_new_one():
 
 def test_signals_leave_a_whole_history():
     assert python(ROOT / "tests/plugin/signalled.py").stdout.split() == ["whole"] * 4
+
+
+def adopted():
+    model = Model()
+    model.load_state_dict(load_file("state/adopted.safetensors"))
+    return model
+
+
+@pytest.mark.parametrize("verify_every", [0, 1, 2])
+def test_carrying_on_from_rejected_weights_does_not_get_them_adopted(verify_every):
+    model, monitor = Model(), PastAccuracyMonitor(PAST, gate=Gate(0.02), dirpath="state", verify_every=verify_every)
+    fit(model, monitor, data=BAD)
+    for _ in range(2):
+        model.lr, before = 1e-4, accuracy(model, PAST)
+        fit(model, monitor)
+        assert monitor.report.change.covers(round(3000 * (accuracy(model, PAST) - before)) / 3000)
+    assert "from the weights last adopted" in monitor.report.reason
+    assert same(weights(adopted()), weights(Model()))
+    model.lr = 0.1
+    fit(model, monitor, data=blobs(1000, 5), max_epochs=2)
+    assert [report.verdict for report in monitor.history] == ["reject"] * 3 + ["adopt"]
+    assert same(weights(adopted()), weights(model))
+
+
+def test_a_checkpoint_written_on_an_exception_has_the_true_start():
+    with pytest.raises(SystemExit):
+        fit(
+            Model(), PastAccuracyMonitor(PAST), CtrlC(), OnExceptionCheckpoint("."), data=BAD, enable_checkpointing=True
+        )
+    fit(Model(), monitor := PastAccuracyMonitor(PAST), data=BAD, ckpt_path="on_exception.ckpt")
+    assert monitor.report.actual.before == pytest.approx(accuracy(Model(), PAST))
+
+
+def test_data_added_before_a_later_verify_does_not_vote():
+    model, monitor = Model(), PastAccuracyMonitor(PAST, gate=Gate(0.02), verify_every=0)
+    fit(model, monitor, data=BAD)
+    monitor.add_past(mislabelled(blobs(4000, 8)))
+    report = monitor.verify(model)
+    assert (report.verdict, report.actual.size) == ("reject", 3000)
+
+
+@pytest.mark.parametrize("verify_every", [0, 1, 3])
+def test_forgetting_counts_from_when_a_data_set_joined(verify_every):
+    model, monitor = Model(), PastAccuracyMonitor(PAST, verify_every=verify_every, method=Probe(10_000))
+    fit(model, monitor, data=BAD)
+    monitor.add_past(late := mislabelled(blobs(300, 8)), "late")
+    joined = accuracy(model, late)
+    for seed in range(2):
+        fit(model, monitor, seed=seed)
+    assert forgetting(monitor.history).transfer["late"] == pytest.approx(accuracy(model, late) - joined, abs=1e-6)
+
+
+def test_verifying_older_weights_leaves_later_updates_standing():
+    model, models = Model(), []
+    monitor = PastAccuracyMonitor(PAST, gate=Gate(0.2), verify_every=0, dirpath="state")
+    for seed in range(3):
+        fit(model, monitor, seed=seed)
+        models.append(deepcopy(model))
+    for update, earlier in enumerate(models, 1):
+        report = monitor.verify(earlier)
+        assert (report.update, report.actual.after) == (update, pytest.approx(accuracy(earlier, PAST)))
+        assert same(weights(adopted()), weights(model))
+
+
+def test_verify_inside_on_estimate():
+    model = Model()
+    monitor = PastAccuracyMonitor(PAST, verify_every=0, on_estimate=lambda _: monitor.verify(model))
+    fit(model, monitor)
+    assert [(r.estimated is None, r.actual is None) for r in monitor.history] == [(False, False)]
+
+
+def test_a_resume_with_nothing_left_to_train_says_that_the_verdict_is_missing():
+    class Crash(pl.Callback):
+        def on_train_end(self, *_):
+            raise MemoryError
+
+    saver, model = ModelCheckpoint("checkpoints", "latest"), Model()
+    with pytest.raises(MemoryError):
+        fit(Model(), PastAccuracyMonitor(PAST, dirpath="state"), Crash(), saver, data=BAD, enable_checkpointing=True)
+    monitor = PastAccuracyMonitor(PAST, dirpath="state", gate=Gate(0.02))
+    with pytest.warns(UserWarning, match=r"Call monitor.verify\(model\)"):
+        fit(model, monitor, data=BAD, ckpt_path=saver.best_model_path)
+    assert monitor.verify(model).verdict == "reject"

@@ -29,13 +29,17 @@ def check(make=lambda: Model(network(norm=True)), others=list, first=True, toler
         return model
 
     monitor = PastAccuracyMonitor(PAST, method=Probe(300), every_n_train_steps=5)
-    model = train(monitor)
-    assert same(weights(model), weights(train()))
+    model, plain = train(monitor), train()
+    assert same(weights(model), weights(plain))
     report = monitor.report
     assert report.actual.before == pytest.approx(accuracy(make(), PAST), abs=tolerance)
     assert report.actual.after == pytest.approx(accuracy(make_plain(model), PAST), abs=tolerance)
     assert report.estimated.covers(report.actual.delta)
     assert all(report.ef.values())
+    assert all(
+        parameter.grad is None or torch.equal(parameter.grad, other.grad)
+        for parameter, other in zip(model.parameters(), plain.parameters())
+    )
     assert len(report.ef) == 4
     return model, monitor
 
