@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -42,18 +43,28 @@ def full_test(model, loader, repeats=1):
 
 
 @torch.no_grad()
-def right(model, loader, rows=None):
-    """A bare load and forward: all that a random subsample costs, once the old results are stored."""
-    data = loader.dataset if rows is None else Subset(loader.dataset, rows.tolist())
+def right(model, batches):
     model.eval()
-    found = torch.cat([model(x).argmax(1) == y for x, y in DataLoader(data, BATCH, num_workers=loader.num_workers)])
+    found = torch.cat([model(x).argmax(1) == y for x, y in batches])
     model.train()
     return found.numpy().astype(float)
 
 
+@cache
+def loaded(size):
+    """The past's batches, kept for the true changes that estimates are scored on. Nothing timed uses them."""
+    return list(past(size))
+
+
 def time_subsample(model, loader, size, repeats=REPEATS):
+    """A bare load and forward: all that a random subsample costs, once the old results are stored."""
     rng = np.random.default_rng(0)
-    return timed(lambda: right(model, loader, np.sort(rng.choice(len(loader.dataset), size, False))), repeats)
+
+    def work():
+        rows = np.sort(rng.choice(len(loader.dataset), size, False)).tolist()
+        right(model, DataLoader(Subset(loader.dataset, rows), BATCH, num_workers=loader.num_workers))
+
+    return timed(work, repeats)
 
 
 class Stopwatch(Callback):
@@ -84,8 +95,8 @@ def watched(name, monitor, seed, model=None):
 
 
 def with_history(name, method, loader, folder):
-    """A monitor with 100 verified updates behind it. They ran on the past's first 2,000 samples."""
-    engine, model = PastAccuracy(past(2000), method=method, dirpath=folder), deployed(name)
+    """A monitor with 100 verified updates behind it. They ran on the past's first 500 samples."""
+    engine, model = PastAccuracy(past(500), method=method, dirpath=folder), deployed(name)
     engine.prepare(model)
     for seed in range(100):
         engine.verify(update(model, 100 + seed))
@@ -95,7 +106,7 @@ def with_history(name, method, loader, folder):
 def interfaces(sizes):
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            weights_only = {m: with_history(name, m, past(2000), f"{folder}/{m}") for m in ("boundary", "gradsum")}
+            weights_only = {m: with_history(name, m, past(500), f"{folder}/{m}") for m in ("boundary", "gradsum")}
             for on_disk, size in ((on_disk, size) for on_disk in (False, True) for size in sizes):
                 loader, new = past(size, on_disk), update(deployed(name), 1)
                 row = {"model": name, "past": "disk" if on_disk else "memory", "samples": size}
@@ -117,9 +128,9 @@ def interfaces(sizes):
 def error_against_time(size, candidates=6, draws=10):
     """Each method's RMSE and time on the same updates of one deployed MLP."""
     loader, old = past(size), deployed("mlp")
-    news = [update(deployed("mlp", 3e-5), seed) for seed in range(1, 1 + candidates)]
-    was = right(old, loader)
-    flips, rng = [right(new, loader) - was for new in news], np.random.default_rng(0)
+    news = [update(deployed("mlp", 6e-5), seed) for seed in range(1, 1 + candidates)]
+    was = right(old, loaded(size))
+    flips, rng = [right(new, loaded(size)) - was for new in news], np.random.default_rng(0)
     common = {"flipped": float(np.mean(np.abs(flips)))}
 
     def row(method, seconds, estimates, **more):
@@ -156,10 +167,10 @@ def every_tenth(size, draws=10):
     loader, model = past(size), deployed("mlp")
     monitor, work, errors, rival, held = PastAccuracyMonitor(loader, verify_every=10), 0, [], [], []
     monitor.prepare(model)
-    was = right(model, loader)
+    was = right(model, loaded(size))
     for seed in range(1, 11):
         work += watched("mlp", monitor, seed, model).work
-        now = right(model, loader)
+        now = right(model, loaded(size))
         flip, was = now - was, now
         estimates = [monitor.report.estimated, *(monitor.estimate(model).estimated for _ in range(draws * (seed < 10)))]
         errors.append(np.mean([(estimate.delta - flip.mean()) ** 2 for estimate in estimates]))
@@ -170,6 +181,7 @@ def every_tenth(size, draws=10):
 
 
 def commands(sizes):
+    loaded.cache_clear()
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder:
             data = [

@@ -50,6 +50,14 @@ def test_four_nights_one_of_them_bad(example):
     assert [same(a, b) for a, b in pairwise(adopted)] == [False, True, False]
 
 
+class Validated(Model):
+    def val_dataloader(self):
+        return DataLoader(blobs(100, 3), 100)
+
+    def validation_step(self, batch):
+        self.log("val_acc", (self(batch[0]).argmax(1) == batch[1]).float().mean())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets(page, capsys):
     names = {
@@ -58,6 +66,8 @@ def test_snippets(page, capsys):
         "past_test_set": blobs(3000),
         "new_test_set": blobs(50, 3),
     }
+    sweep = [{"lr": 2.0**-i} for i in range(8)]
+    names |= {"Model": Validated, "sweep": sweep, "candidate": {"lr": 0.1}, "data": DataLoader(blobs(40), 40)}
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(snippet, names)
     assert bool(capsys.readouterr().out.strip()) or "print(" not in page.read_text()
