@@ -9,6 +9,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from lightning_pastacc import PastAccuracyMonitor
 from tests.kit import ROOT, Model, accuracy, blobs, fit, python
+from tests.plugin.two_ranks import CASES, STRATEGIES
 
 
 def test_ddp_and_both_fsdps_on_two_nodes():
@@ -21,7 +22,7 @@ def test_ddp_and_both_fsdps_on_two_nodes():
         )
     for rank in (0, 1):
         results = json.loads(Path(f"rank{rank}.json").read_text())
-        assert len(results) == 18
+        assert len(results) == len(STRATEGIES) * len(CASES)
         assert not (failed := [f"{name}\n{text}" for name, text in results.items() if text != "passed"]), "\n".join(
             failed
         )

@@ -40,6 +40,8 @@ STRATEGIES = {
     "fsdp": lambda: CpuFSDP(auto_wrap_policy={torch.nn.Linear}),
     "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
 }
+if not hasattr(torch.cpu.Stream, "record_event"):  # an older torch, whose FSDP2 needs a GPU
+    del STRATEGIES["fsdp2"]
 
 
 def train(strategy, *callbacks, start=None, **settings):
