@@ -25,6 +25,7 @@ SCENARIOS = {
     "noise": f"{LARGE} model=mlp drift=noise",
     "skew": f"{LARGE} model=mlp drift=skew",
     "mislabelled": f"{LARGE} model=mlp drift=mislabelled",
+    "harsh": f"{LARGE} model=mlp drift=mislabelled fine_tune.lr=4e-4",
     **dict.fromkeys(("electricity", "weather", "insects"), "experiment=compare data=csv"),
     "gru": "experiment=compare data=fashion_mnist model=gru updates=50 draws=17",
 }
