@@ -29,7 +29,7 @@ def render(runs: dict[str, Run]) -> str:
 
 
 def _number(form: str, unit: int) -> Any:
-    return lambda value: "–" if value is None or math.isnan(value) else form.format(unit * value)
+    return lambda value: "–" if value is None or math.isnan(value) else form.format(round(unit * value, 6) + 0.0)
 
 
 def _view(name: str, run: Run) -> dict[str, Any]:
