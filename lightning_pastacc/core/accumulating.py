@@ -35,10 +35,13 @@ def with_empty_gradients(measurer: Measurer, base: Baseline) -> Baseline:
     tensors = {name: base.weights.tensors[name] for name in measurer.trainable}
     labels, method = np.flatnonzero(base.class_sizes), measurer.method
     gradients = Gradients.zeros(tensors, labels, method.max_bytes, lambda: _pilot(measurer, base, labels))
-    nearest = float(np.quantile(np.abs(base.reading.margins), 0.1, overwrite_input=True))
     return replace(
-        base, gradients=gradients, recipe=method.recipe, bandwidth=max(nearest, 1e-6) if method.draws else None
+        base, gradients=gradients, recipe=method.recipe, bandwidth=_bandwidth(base) if method.draws else None
     )
+
+
+def _bandwidth(base: Baseline) -> float:
+    return max(float(np.quantile(np.abs(base.reading.margins), 0.1, overwrite_input=True)), 1e-6)
 
 
 def accumulate(measurer: Measurer, base: Baseline, indices: np.ndarray, rng: np.random.Generator) -> Reading:

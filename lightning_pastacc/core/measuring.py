@@ -23,6 +23,7 @@ class Measurer:
         self.trainable = self.backend.trainable()
         self.live: Weights | None = None
         self._loaded: Weights | None = None
+        self._borrowed = False
         self._stack = ExitStack()
 
     def snapshot(self) -> Weights:

@@ -199,6 +199,8 @@ class Session:
             actual = report.estimated if report.final else None
             return replace(report, actual=actual, cumulative=several, cumulative_updates=self.state.lineage(report))
         comparison = Comparison(upkeep, base.weights, weights, self.gate)
+        if report.ef and not self.method.window:  # the estimate has EF already, and there is no trail to extend
+            return comparison.exact(report)
         effect = comparison.effect()
         if self.method.window and report.actual is None:
             trail = upkeep.trail.after_update(base, new, effect, self.method.window)

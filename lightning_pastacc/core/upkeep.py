@@ -64,9 +64,12 @@ class Upkeep:
 
     def rng(self, stream: int) -> np.random.Generator:
         update, memo = self.ledger.state.updates + 1, self.memo
-        memo.looks = memo.looks * (memo.update == update) + (stream == PROBING)
-        memo.update = update
-        look = self.measurer.backend.ranks.broadcast(memo.looks) if stream == PROBING else 0
+        if memo.update != update:
+            memo.update, memo.looks = update, 0
+        look = 0
+        if stream == PROBING:
+            memo.looks += 1
+            look = self.measurer.backend.ranks.broadcast(memo.looks)
         return np.random.default_rng([self.seed, update, look, stream])
 
     def visit(self, work: Callable[[], T]) -> T:

@@ -18,9 +18,8 @@ from torchmetrics.functional.classification import multiclass_accuracy
 from lightning_pastacc.core.backend import Backend
 from lightning_pastacc.core.outputs import as_logits, check_shapes, default_predict
 from lightning_pastacc.experiments.models import Classifier
-from lightning_pastacc.plugin.backends import is_a
 from lightning_pastacc.plugin.logs import Logs
-from lightning_pastacc.plugin.strategies import backend_for
+from lightning_pastacc.plugin.strategies import backend_for, shards
 
 
 class Training:
@@ -43,7 +42,7 @@ class Training:
         trainer = Trainer(
             **arguments, default_root_dir=self.folder, callbacks=list(callbacks), logger=bool(name) and loggers
         )
-        sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
+        sharded = shards(trainer.strategy)
         module = deepcopy(self.network) if sharded else self.network  # a model can be sharded only once
         if not isinstance(module, LightningModule):
             module = Classifier(module, partial(instantiate(cfg.optimizer), lr=lr))

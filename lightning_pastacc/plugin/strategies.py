@@ -21,12 +21,16 @@ def check_strategy(strategy: Any) -> None:
         raise ValueError("PastAccuracyMonitor needs parameters by name. Leave FSDPStrategy's use_orig_params on.")
 
 
+def shards(strategy: Any) -> bool:
+    return is_a(strategy, "FSDPStrategy", "ModelParallelStrategy")
+
+
 def backend_for(trainer: Any, module: nn.Module, fitting: bool) -> Backend:
     """Ranks share the work during a fit. Outside one each process works alone, unless the model is sharded."""
     if trainer is None:
         return HookedBackend(module)
     strategy, kind = trainer.strategy, TrainerBackend
-    if module is trainer.lightning_module and is_a(strategy, "FSDPStrategy", "ModelParallelStrategy"):
+    if module is trainer.lightning_module and shards(strategy):
         kind = FSDP1Backend if is_a(strategy, "FSDPStrategy") else FSDP2Backend
     sharded = kind is not TrainerBackend
     shared = trainer.world_size > 1 and (fitting or sharded)
