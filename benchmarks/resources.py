@@ -64,7 +64,8 @@ def sketch():
         print(f"{method.name}: the sketched EFs of three updates are off by {errors.round(3)}, by norm", flush=True)
     engine = PastAccuracy(TensorDataset(new_data(1000, 0).tensors[0], torch.arange(1000)), method=Probe(draws=20))
     engine.prepare(resnet(1000))
-    gradients = engine.ledger.state.baseline.gradients
+    (prepared,) = engine.ledger.state.versions.values()
+    gradients = prepared.gradients
     stored = gradients.rows.nbytes + sum(scale.nbytes for scale in gradients.sketch.scales.values())
     print(f"GradSum for 1,000 classes, with the sketch's scales: {stored / 2**30:.3f} GiB")
 

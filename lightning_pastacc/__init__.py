@@ -2,8 +2,19 @@
 
 from lightning_pastacc.core.engine import PastAccuracy
 from lightning_pastacc.core.gate import Gate
-from lightning_pastacc.core.methods import Boundary, GradSum, Probe
+from lightning_pastacc.core.history.adopted import load_adopted
+from lightning_pastacc.core.methods.choices import Boundary, GradSum, Probe
 from lightning_pastacc.core.results import Change, Report
 from lightning_pastacc.plugin.monitor import PastAccuracyMonitor
 
-__all__ = ["Boundary", "Change", "Gate", "GradSum", "PastAccuracy", "PastAccuracyMonitor", "Probe", "Report"]
+__all__ = [
+    "Boundary",
+    "Change",
+    "Gate",
+    "GradSum",
+    "PastAccuracy",
+    "PastAccuracyMonitor",
+    "Probe",
+    "Report",
+    "load_adopted",
+]

@@ -117,6 +117,12 @@ def same(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
 
 
+def baseline(engine):
+    """What the engine holds of the model that changes count from."""
+    state = engine.ledger.current()
+    return state.versions[state.history.origin.before]
+
+
 def python(*arguments, check=True):
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(

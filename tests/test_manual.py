@@ -1,5 +1,7 @@
-"""The offline examples, and every Python snippet of the README and the docs."""
+"""The offline examples, and every Python snippet of the README, the docs and the docstrings."""
 
+import doctest
+import inspect
 import re
 import runpy
 import sys
@@ -9,6 +11,7 @@ import pytest
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
+import lightning_pastacc
 from tests.kit import ROOT, Model, blobs, same
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
@@ -48,6 +51,14 @@ def test_four_nights_one_of_them_bad(example):
         "adopt, exact",
     ]
     assert [same(a, b) for a, b in pairwise(adopted)] == [False, True, False]
+
+
+@pytest.mark.parametrize("name", lightning_pastacc.__all__)
+def test_public_names_describe_their_arguments_and_their_examples_run(name):
+    public = getattr(lightning_pastacc, name)
+    assert [each for each in inspect.signature(public).parameters if f" {each}: " not in public.__doc__] == []
+    (example,) = (test for test in doctest.DocTestFinder().find(public) if test.examples)
+    assert doctest.DocTestRunner().run(example).failed == 0
 
 
 class Validated(Model):

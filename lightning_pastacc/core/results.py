@@ -1,7 +1,7 @@
 """What an update did to the past: the immutable values that users read."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 Verdict = Literal["adopt", "reject", "undecided"]
@@ -9,11 +9,22 @@ Verdict = Literal["adopt", "reject", "undecided"]
 
 @dataclass(frozen=True)
 class Change:
-    """A change of accuracy on `size` samples, as fractions: -0.01 is one point lost.
+    """A change of accuracy on some samples. All figures are fractions: -0.01 is one point lost.
 
-    `low` and `high` bound a 95% interval, and equal `delta` when it is exact. `broken` and `fixed` are the shares
-    that went from right to wrong and back, and `before` is the accuracy that the change starts from. Each of these
-    three is `None` where the method cannot tell.
+    Attributes:
+        delta: The change.
+        low: The lower end of its 95% interval. It equals `delta` when the change is exact.
+        high: The upper end.
+        broken: The share of the samples that went from right to wrong, or `None` if the method cannot tell.
+        fixed: The share that went from wrong to right, or `None`.
+        per_class: The change in each class that has a sample, by label.
+        per_dataset: The change in each data set, by name.
+        size: How many samples it is about.
+        before: The accuracy that the change starts from, or `None` if that is not known.
+
+    Example:
+        >>> print(Change(delta=-0.012, low=-0.017, high=-0.008))
+        -1.20 [-1.70, -0.80]
     """
 
     delta: float
@@ -50,7 +61,36 @@ class Change:
 
 @dataclass(frozen=True)
 class Report:
-    """One update. docs/api.md describes each field."""
+    """What one update did to the past, and the verdict on it. It prints as a short table.
+
+    Attributes:
+        update: Its number: 1, 2, ...
+        estimated: The estimate of its change, or `None`.
+        actual: Its exact change, once a full pass has measured it.
+        ef: For each class, the first-order effect of the change of weights. Empty if `reason` says why.
+        verdict: "adopt", "reject", "undecided", or `None` without a gate.
+        final: Whether the verdict rests on the exact result.
+        samples: The forward passes spent on the estimate.
+        timings: Seconds spent on "prepare" (before training), "estimate" and "verify".
+        method: The method's name.
+        ef_kind: "paper" for a sum of margin changes, or "boundary" for a change of smoothed accuracy.
+        reason: Why the update was not adopted, and what is missing from the report.
+        rolled_back: Whether the earlier weights were put back, and a replay showed the model to behave as before.
+        cumulative: The exact change since the full pass before, when several updates lie between.
+        cumulative_updates: Their numbers.
+        broken_ids: For each data set, indices of samples that broke. At most 1,000 in all.
+        joined: For each data set that had a vote, its accuracy when it joined the past.
+        to_runner_up: The share of broken samples that went to the class that had come second.
+        weights_before: A fingerprint of the weights that the change counts from.
+        weights_after: One of the new weights.
+        since_adopted: The change from the model last adopted, if the update began from another.
+        changed_samples: How many samples were edited or appended since the earlier model's full pass.
+        left_out: How many samples had no vote, since the earlier model has no result or no class for them.
+
+    Example:
+        >>> Report(1, estimated=Change(-0.012, -0.017, -0.008), verdict="reject").summary
+        'estimated -1.20 [-1.70, -0.80] points, reject'
+    """
 
     update: int
     estimated: Change | None = None
@@ -71,6 +111,9 @@ class Report:
     to_runner_up: float | None = field(default=None, repr=False)
     weights_before: str = field(default="", repr=False)
     weights_after: str = field(default="", repr=False)
+    since_adopted: Change | None = None
+    changed_samples: int = 0
+    left_out: int = 0
 
     @property
     def change(self) -> Change | None:
@@ -79,7 +122,8 @@ class Report:
 
     @property
     def summary(self) -> str:
-        changes = [f"{name} {getattr(self, name)} points" for name in _CHANGES if getattr(self, name)]
+        known = (name for name in _CHANGES if getattr(self, name))
+        changes = [f"{name.replace('_', ' ')} {getattr(self, name)} points" for name in known]
         return ", ".join(filter(None, [*changes, self.verdict, "rolled back" * self.rolled_back])) or self.reason
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,9 +134,14 @@ class Report:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Report":
-        changes = {name: Change.from_dict(fields[name]) for name in _CHANGES if fields[name]}
+        changes = {name: Change.from_dict(fields[name]) for name in _CHANGES if fields.get(name)}
         ef = {int(label): value for label, value in fields["ef"].items()}
         return cls(**{**fields, **changes, "ef": ef, "cumulative_updates": tuple(fields["cumulative_updates"])})
+
+    def noting(self, *sentences: str) -> "Report":
+        """The report with more sentences in its `reason`, unless it has them."""
+        new = [sentence for sentence in sentences if sentence not in self.reason]
+        return replace(self, reason=" ".join([self.reason, *new]).strip())
 
     def __str__(self) -> str:
         title = f"Update {self.update} ({self.method})"
@@ -102,6 +151,8 @@ class Report:
         lines = [title, *self._table()]
         if self.cumulative:
             lines.append(f"Exact change since the last full pass: {self.cumulative} points")
+        if self.since_adopted:
+            lines.append(f"Change from the model last adopted: {self.since_adopted} points")
         spent = [f"{name} {seconds:.3f} s" for name, seconds in self.timings.items()]
         lines.append(", ".join([f"{self.samples:,} forward passes for the estimate", *spent]))
         return "\n".join([*lines, self.reason] if self.reason else lines)
@@ -124,7 +175,7 @@ class Report:
         return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table]
 
 
-_CHANGES = ("estimated", "actual", "cumulative")
+_CHANGES = ("estimated", "actual", "cumulative", "since_adopted")
 
 
 def _points(fraction: float) -> str:

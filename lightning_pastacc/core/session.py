@@ -1,208 +1,204 @@
-"""The steps of one update, on one live model: begin, estimate, record, verify."""
+"""The engine at work on one live model. Only this writes the state, publishes weights and rolls a model back."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from time import perf_counter
+from typing import Any, TypeVar
 
 import numpy as np
 
-from lightning_pastacc.core.backend import Backend
-from lightning_pastacc.core.building import first
-from lightning_pastacc.core.estimating import Comparison
-from lightning_pastacc.core.gate import Gate
-from lightning_pastacc.core.ledger import Ledger
-from lightning_pastacc.core.measuring import Measurer
-from lightning_pastacc.core.methods import Method, Probe
-from lightning_pastacc.core.outputs import Predict
-from lightning_pastacc.core.past import Past
-from lightning_pastacc.core.reader import Reader
+from lightning_pastacc.core.data.past import Past
+from lightning_pastacc.core.draft import Draft, blank_report, origin_of
+from lightning_pastacc.core.evaluation.evaluation import Evaluation
+from lightning_pastacc.core.evaluation.evaluator import Evaluator
+from lightning_pastacc.core.evaluation.reader import Reader, spread
+from lightning_pastacc.core.evaluation.revision import DataChanged
+from lightning_pastacc.core.history.events import Origin, Updated
+from lightning_pastacc.core.history.joining import on_another_model
+from lightning_pastacc.core.history.ledger import Ledger
+from lightning_pastacc.core.history.state import State, Version
+from lightning_pastacc.core.models.model import Model
+from lightning_pastacc.core.models.weights import Weights
+from lightning_pastacc.core.process import Estimate, Process
 from lightning_pastacc.core.results import Report
-from lightning_pastacc.core.state import State
-from lightning_pastacc.core.tally import Tally
-from lightning_pastacc.core.upkeep import PROBING, Memo, Upkeep
-from lightning_pastacc.core.weights import Weights
+from lightning_pastacc.core.versions import Candidate, Versions
 
-
-@dataclass(frozen=True)
-class Settings:
-    method: Method
-    predict: Predict
-    gate: Gate | None
-    seed: int
+T = TypeVar("T")
 
 
 class Session:
-    """Methods take the result of `snapshot`, which must be called again whenever the model has changed."""
+    """Each step works on a `Draft`, and changes the state only if it ends well.
 
-    def __init__(self, settings: Settings, past: Past, ledger: Ledger, memo: Memo, backend: Backend) -> None:
-        self.method, self.gate = settings.method, settings.gate
-        self.past, self.ledger, self.memo, self.backend = past, ledger, memo, backend
-        self.measurer = Measurer(Reader(past, backend, settings.predict), self.method)
-        self.upkeep = Upkeep(self.measurer, ledger, memo, settings.seed)
-        self.snapshot = self.measurer.snapshot
+    The steps take what `snapshot` returns, which must be called again whenever the model has changed.
+    """
+
+    def __init__(self, process: Process, past: Past, ledger: Ledger, model: Model) -> None:
+        self.process = process
+        self.gate = process.gate
+        self.past = past
+        self.ledger = ledger
+        self.model = model
+        self.evaluator = Evaluator(Reader(past, model, process.predict))
 
     @property
     def state(self) -> State:
         return self.ledger.state
 
+    @property
+    def origin(self) -> Origin:
+        return origin_of(self.state.history)
+
+    def snapshot(self) -> Weights:
+        return self.evaluator.snapshot()
+
+    def close(self) -> None:
+        self.evaluator.reader.loader.close()
+
+    def amend(self, **counters: Any) -> None:
+        """Change the state's counters in memory. The next commit stores them."""
+        self.ledger.state = replace(self.state, **counters)
+
     def check(self) -> None:
         """Refuse a past or a model that cannot be measured, without measuring it."""
-        with self.backend.evaluating():
-            self.measurer.reader.inspect()
-            self.measurer.reader.check_repeatable(list(self.past.sizes))
+        reader = self.evaluator.reader
+        layout = self.past.layout
+        with self.model.evaluating():
+            kind = reader.inspect()
+            reader.check_repeatable(list(layout.sizes), kind)
+            some = np.concatenate([spread(span) for span in layout.spans.values()])
+            Evaluation(kind, layout, reader.read(some, kind), some).require_scorable()
 
-    def check_shapes(self, weights: Weights) -> None:
-        if self.state.baseline and (layer := weights.mismatch(self.state.baseline.weights)):
-            raise ValueError(
-                f"The model's layers differ from the baseline's: {layer}. To go on with this model, "
-                "call prepare(model) before training it, which makes it the baseline."
-            )
+    def prepare(self, weights: Weights, adopt: bool) -> None:
+        state, _ = self._step(lambda draft: draft.prepare(weights, adopt))
+        self._commit(state)
 
-    def begin(self, start: Weights, keep_older: bool = False, adopt: bool = False) -> None:
-        """Make `start` what changes are measured from. With `keep_older`, a baseline of older weights will do."""
-        self.upkeep.visit(lambda: self._begin(start, keep_older, adopt))
-        self.ledger.commit(self.backend.ranks)
+    def begin(self, start: Weights, paired: bool) -> None:
+        """Start a fit from these weights. With `paired`, its estimate may run them beside the new ones."""
+        state, _ = self._step(lambda draft: draft.begin(start, paired))
+        self._commit(state)
 
-    def _begin(self, start: Weights, keep_older: bool, adopt: bool) -> None:
-        upkeep = self.upkeep
-        if self.state.baseline is None or start.mismatch(upkeep.base.weights):
-            upkeep.rebase(first(self.measurer, start))
-        else:
-            upkeep.refresh()
-            keep_older &= not self._unadopted(start)
-            if not keep_older and self.state.unverified(start) and not start.same_as(upkeep.base.weights):
-                upkeep.ready(upkeep.start)
-                self._verify(start)
-        adopted, made = self.state.adopted, self.state.made(start)
-        if self.gate and (
-            adopted is None or start.mismatch(adopted) or (adopt and not (made and made.verdict == "reject"))
-        ):
-            self.ledger.stage(adopted=start)
-        self._move_to(start, keep_older)
+    def estimate(self, candidate: Candidate, since: float, during_training: bool = False, ready: bool = True) -> Report:
+        """Estimate the change, timed from the `perf_counter` value `since`. If not `ready`, catch up first."""
 
-    def _unadopted(self, weights: Weights) -> bool:
-        return bool(self.gate and self.state.adopted and not weights.same_as(self.state.adopted))
+        def work(draft: Draft) -> Report:
+            if not ready:  # GradSum is not taken again for a model that this process has seen, though more may train
+                draft.ready(() if self.origin.before in self.process.signatures else None)
+            return draft.estimate(candidate, during_training)
 
-    def _move_to(self, start: Weights, keep_older: bool = False) -> None:
-        """An update from weights that were never adopted owes the gate whatever they had lost already."""
-        upkeep, owed = self.upkeep, np.empty(0)
-        if self.state.adopted and self._unadopted(start):
-            if not self.state.owed:
-                upkeep.rebase(upkeep.sweep(self.state.adopted))
-            step = Tally.exact(upkeep.base.groups, upkeep.base.reading, upkeep.sweep(start).reading)
-            owed = np.add(self.state.owed or 0, (-step.delta / step.size.clip(1))[: 1 + upkeep.base.classes])
-        if not keep_older:
-            upkeep.rebase(upkeep.sweep(start))
-        self.ledger.stage(owed=tuple(owed.tolist()))
-        upkeep.ready(start)
-
-    def catch_up(self) -> None:
-        """Outside a fit: replay the baseline, and take in data that was added."""
-
-        def work() -> None:
-            self.upkeep.refresh()
-            self.upkeep.ready(self.upkeep.start)
-
-        before = self.state
-        self.upkeep.visit(work)
-        if (self.state.baseline, self.state.joined) != (before.baseline, before.joined):
-            self.ledger.commit(self.backend.ranks)
-
-    def blank(self, weights: Weights) -> Report:
-        return Report(
-            self.state.updates + 1,
-            method=self.method.name,
-            ef_kind=self.method.ef_kind,
-            joined=self.state.joined,
-            weights_before=self.upkeep.start.fingerprint,
-            weights_after=weights.fingerprint,
-        )
-
-    def estimate(self, weights: Weights, since: float, live: bool = False) -> Report:
-        """Timed from the `perf_counter` value `since`. A `live` one, during training, probes and gives no verdict."""
-        report = self.upkeep.visit(lambda: self._estimate(weights, live))
+        state, report = self._step(work)
+        if (state.versions, state.calibrations) != (self.state.versions, self.state.calibrations):
+            if ready:  # the update's own commit follows
+                self.ledger.hold(self._anchored(state))
+            else:
+                self._commit(state)
         report = replace(report, timings={"estimate": perf_counter() - since})
-        if not live:
-            self.memo.estimates[report.weights_before, report.weights_after] = report
+        if not during_training:
+            self.process.remember(Estimate(self.origin, report, candidate.few_results()))
         return report
 
-    def _estimate(self, weights: Weights, live: bool) -> Report:
-        upkeep = self.upkeep
-        comparison = Comparison(upkeep, upkeep.start, weights, None if live else self.gate)
-        effect = comparison.effect()
-        report = replace(self.blank(weights), ef=effect.by_label(upkeep.base), reason=effect.missing)
-        if self.method.budget or self.gate or live:
-            return comparison.probe(report, effect, self.method.budget or Probe.budget, upkeep.rng(PROBING))
-        estimated, why = upkeep.trail.forecast(upkeep.base, effect)
-        return replace(report, estimated=estimated, reason=why)
+    def unmeasured(self, weights: Weights, why: str) -> Report:
+        """The report of an update whose estimate failed."""
+        blank = blank_report(self.process, self.state, self.origin, weights)
+        return replace(blank, verdict="undecided" if self.gate else None, reason=why)
 
-    def record(self, report: Report, weights: Weights, roll_back: bool) -> Report:
-        """Add an estimated update to the history, and act on its verdict."""
-        self._settle(report, weights)
-        return self._commit(report, self.upkeep.start if roll_back else None)
+    def sample(self, candidate: Candidate) -> None:
+        """Take the results by which a model that gets no full pass is recognised later."""
+        self._step(lambda draft: draft.versions.sample(candidate))
 
-    def _settle(self, report: Report, weights: Weights) -> None:
-        """The one place where a verdict moves the adopted weights."""
-        self.ledger.add(report)
-        if self.state.superseded(report):
-            return
-        if report.verdict == "adopt":
-            self.ledger.stage(adopted=weights, owed=())
-        elif report.verdict == "reject" and self.state.adopted and self.state.adopted.same_as(weights):
-            self.ledger.stage(adopted=self.upkeep.base.weights)  # the exact result overrules the estimate
+    def record(self, report: Report, candidate: Candidate, roll_back: bool) -> Updated:
+        """Add an estimated update to the history, and act on its verdict. It reads no sample, but to roll back."""
+        state = self.state
+        origin = self.origin
+        fingerprint = candidate.weights.fingerprint
+        kind = candidate.kind or state.versions[origin.start].evaluation.kind
+        evaluation = Evaluation.empty(kind) if candidate.evaluation is None else candidate.evaluation
+        version = Version(state.new_id(fingerprint), fingerprint, evaluation, candidate.weights, candidate.gradients)
+        self.process.signatures[version.id] = candidate.signature
+        state = replace(state, versions=state.versions | {version.id: version})
+        return self.settle(Updated(*origin, version.id, report), roll_back, state)
 
-    def _commit(self, report: Report, restore: Weights | None) -> Report:
-        """The one place where a verdict changes the model. Call it outside a visit, which would undo that."""
-        if restore and self.gate and self.gate.rollback and report.verdict == "reject":
-            self.backend.load(restore)
-            self.measurer.live, report = restore, replace(report, rolled_back=True)
-        self.ledger.add(report)
-        self.ledger.commit(self.backend.ranks)
-        return report
+    def verify(self, candidate: Candidate, update: Updated | None = None) -> Report:
+        """Give a candidate its full pass, record the result, and act on the verdict."""
+        state, result = self._step(lambda draft: draft.verify(candidate, update))
+        if isinstance(result, Report):
+            self._commit(state)
+            return result
+        update = result
+        report = update.report
+        if not state.history.replaced(update) or update.after == state.history.adopted:
+            return self.settle(update, roll_back=True, state=state).report
+        self._commit(state)
+        if report.verdict == "adopt":  # it was, in its time
+            later = "A later model has been adopted, and stays published. Verify this one again to judge it anew."
+            report = replace(report, verdict="undecided").noting(later)
+        return replace(report, rolled_back=False)
 
-    def verify(self, weights: Weights) -> Report:
-        """The full pass. It is the next baseline too, unless the gate rejects the model."""
-        report = self.upkeep.visit(lambda: self._verify(weights))
-        if report.update > self.state.updates:  # the weights are the baseline's, so there is nothing to record
-            return report
-        undoable = report.weights_before == self.upkeep.base.weights.fingerprint and not self.state.superseded(report)
-        return self._commit(report, self.upkeep.base.weights if undoable else None)
+    def settle(self, update: Updated, roll_back: bool, state: State | None = None) -> Updated:
+        """Act on an update's verdict, and commit it. If storing fails, it is kept in memory, and adopts nothing."""
+        state = (state or self.state).with_event(update)
+        if update.rejected:
+            wanted = roll_back and self.gate is not None and self.gate.rollback
+            report = self._roll_back(update, state) if wanted else replace(update.report, rolled_back=False)
+            update = replace(update, report=report)
+            state = state.with_event(update)
+        try:
+            self._commit(state)
+        except Exception as error:
+            if update.report.verdict == "adopt" and update.after != self.state.history.adopted:
+                report = replace(update.report, verdict="undecided", reason=f"It could not be stored: {error}")
+                state = state.with_event(replace(update, report=report, verified=False))
+            self.ledger.hold(self._anchored(state))
+            raise
+        return update
 
-    def _verify(self, weights: Weights) -> Report:
-        clock, upkeep = perf_counter(), self.upkeep
-        report = self.state.unverified(weights)
-        if report is None:
-            report = self.memo.estimates.get((upkeep.start.fingerprint, weights.fingerprint)) or self.blank(weights)
-            if not upkeep.start.same_as(upkeep.base.weights):
-                self._move_to(upkeep.start)
-            report = replace(report, update=self.state.updates + 1)
-            latest = self.state.made(weights)
-            if weights.same_as(upkeep.base.weights):
-                return latest or Comparison(upkeep, weights, weights, self.gate).exact(report)
-            if latest and (latest.update, latest.weights_before) == (self.state.updates, report.weights_before):
-                report = latest  # rejected a moment ago: judged again, it is still one update
-        report = self._measured(report, weights)
-        self._settle(report, weights)
-        if report.verdict != "reject":
-            upkeep.rebase(upkeep.sweep(weights), report.update)
-        stays = self.state.superseded(report) or (report.verdict == "reject" and report.cumulative)
-        upkeep.ready(upkeep.start if stays else upkeep.base.weights)
-        report = replace(report, timings={**report.timings, "verify": perf_counter() - clock})
-        self.ledger.add(report)
-        return report
+    def _roll_back(self, update: Updated, state: State) -> Report:
+        """Give the model back earlier weights that a replay vouches for, and say in the report what was done."""
 
-    def _measured(self, report: Report, weights: Weights) -> Report:
-        """With the exact change from the baseline: the update's own, or that of all the updates since."""
-        upkeep = self.upkeep
-        base, new = upkeep.base, upkeep.sweep(weights)
-        if report.weights_before != base.weights.fingerprint:
-            several = Tally.exact(base.groups, base.reading, new.reading).change()
-            actual = report.estimated if report.final else None
-            return replace(report, actual=actual, cumulative=several, cumulative_updates=self.state.lineage(report))
-        comparison = Comparison(upkeep, base.weights, weights, self.gate)
-        if report.ef and not self.method.window:  # the estimate has EF already, and there is no trail to extend
-            return comparison.exact(report)
-        effect = comparison.effect()
-        if self.method.window and report.actual is None:
-            trail = upkeep.trail.after_update(base, new, effect, self.method.window)
-            self.ledger.stage(trails=self.state.trails | {self.method.name: trail})
-        return replace(comparison.exact(report), ef=report.ef or effect.by_label(base))
+        def choose(draft: Draft) -> tuple[Weights | None, bool]:
+            """(the weights, whether the model behaves with them as it did before the update)."""
+            versions = draft.versions
+            for model in (update.before, update.start):
+                if versions.stands_in(model) and (weights := versions[model].weights):
+                    return weights, versions.behaves_as(update.before, weights)
+            return None, False
+
+        why = "The fit's starting weights are back, but the model had been rebuilt, and does not behave as before."
+        try:
+            _, (weights, as_before) = self._step(choose, state)
+        except Exception as error:  # rejected weights must not stay for want of a replay
+            weights = state.versions[update.start].weights
+            as_before = False
+            why = f"The starting weights are back, but the replay that checks them failed: {error}"
+        if weights is None or not self.model.fits(weights):
+            why = "It was not rolled back: the earlier weights do not fit this model, or no longer give their results."
+        else:
+            self.evaluator.restore(weights)
+        return replace(update.report, rolled_back=as_before).noting("" if as_before else why)
+
+    def _step(self, work: Callable[[Draft], T], state: State | None = None) -> tuple[State, T]:
+        """(the next state, the result) of some work. If it finds changed samples, follow them and start again."""
+        state = state or self.state
+        with self.evaluator.running():
+            versions = Versions(self.evaluator, self.process, state)
+            changed = versions.suspects()
+            while True:
+                versions.follow_data(changed)
+                draft = Draft(versions, state)
+                try:
+                    result = work(draft)
+                    return draft.state, result
+                except DataChanged as error:
+                    if error.names <= self.evaluator.revised:
+                        raise
+                    changed = error.names
+
+    def _commit(self, state: State) -> None:
+        self.ledger.commit(self._anchored(state), self.model.ranks)
+
+    def _anchored(self, state: State) -> State:
+        """The state with its accuracies on joining made comparable with a newly deployed model's."""
+        old, new = (each.anchor(bool(self.gate)) for each in (self.state, state))
+        if old is None or new is None or old == new:
+            return state
+        joined = on_another_model(state.joined, state.versions[old].evaluation, state.versions[new].evaluation)
+        return replace(state, joined=joined)

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from lightning_pastacc import Change, PastAccuracyMonitor, Probe, Report
-from lightning_pastacc.core.methods import method_of
-from lightning_pastacc.core.regression import Regression
+from lightning_pastacc.core.methods.choices import method_of
+from lightning_pastacc.core.methods.regression import Regression
 from lightning_pastacc.experiments.data import as_data
 from lightning_pastacc.experiments.episodes import episodes
 from lightning_pastacc.experiments.models import build_network

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.metrics import r2_score
 
-from lightning_pastacc.core.regression import Regression
+from lightning_pastacc.core.methods.regression import Regression
 from lightning_pastacc.core.results import Change
 
 WARM_UP = 20  # updates that a weights-only method gets to learn from, if the run is long enough

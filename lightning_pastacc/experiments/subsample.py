@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from lightning_pastacc.core.data.slices import Layout, Slices
 from lightning_pastacc.core.results import Change
-from lightning_pastacc.core.tally import Groups, Tally
+from lightning_pastacc.core.sampling.totals import SIDES, Totals
 
 
 def subsample(actual: Change, budget: int, rng: np.random.Generator) -> Change:
@@ -18,8 +19,7 @@ def subsample(actual: Change, budget: int, rng: np.random.Generator) -> Change:
     size, read = counts.sum(1), drawn.sum(1)
     weight, net = size / read.clip(1), drawn[:, 1] - drawn[:, 0]
     variance = weight * (weight - 1) * (drawn[:, :2].sum(1) - net**2 / read.clip(1))
-    limits = net + (size - read) * [[-1], [1]]
+    limits = net + (size - read) * SIDES
     heaviest = np.stack([weight - 1] * 2)
-    return Tally(
-        Groups(len(size) - 1, {}), size, None, weight * drawn[:, 0], weight * net, variance, heaviest, limits
-    ).change()
+    slices = Slices(len(size) - 1, Layout({}))
+    return Totals(slices, size, None, weight * drawn[:, 0], weight * net, variance, heaviest, limits).change()

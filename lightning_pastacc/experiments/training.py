@@ -15,11 +15,11 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from lightning_pastacc.core.backend import Backend
-from lightning_pastacc.core.outputs import as_logits, check_shapes, default_predict
+from lightning_pastacc.core.evaluation.outputs import as_logits, check_shapes, default_predict
+from lightning_pastacc.core.models.module import ModuleModel
 from lightning_pastacc.experiments.models import Classifier
 from lightning_pastacc.plugin.logs import Logs
-from lightning_pastacc.plugin.strategies import backend_for, shards
+from lightning_pastacc.plugin.strategies import model_for, shards
 
 
 class Training:
@@ -52,7 +52,7 @@ class Training:
         )
         if sharded:
             plain = self.network if isinstance(self.network, LightningModule) else Classifier(self.network)
-            Backend(plain).load(backend_for(trainer, module, fitting=False).snapshot())
+            ModuleModel(plain).load(model_for(trainer, module, fitting=False).snapshot())
         return trainer
 
     def time_test(self, past: Sequence[TensorDataset]) -> float:
@@ -79,9 +79,9 @@ class NewData(Callback):
         Logs(trainer, "new_data").log(values, self.update)
 
     def _accuracy(self, trainer: Trainer, module: LightningModule) -> float:
-        backend = backend_for(trainer, module, fitting=True)
-        with backend.evaluating():
+        model = model_for(trainer, module, fitting=True)
+        with model.evaluating():
             batches = DataLoader(self.data, self.batch_size)
-            scores = torch.cat([check_shapes(backend.run(default_predict, b), len(b[1]))[0] for b in batches])
+            scores = torch.cat([check_shapes(model.run(default_predict, b), len(b[1]))[0] for b in batches])
         logits = as_logits(scores.cpu(), probabilities=False)
         return float(multiclass_accuracy(logits, self.data.tensors[1], logits.shape[1], average="micro"))

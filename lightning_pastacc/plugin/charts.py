@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_pastacc.core.regression import Regression
+from lightning_pastacc.core.methods.regression import Regression
 from lightning_pastacc.core.results import Report
-from lightning_pastacc.plugin.backends import is_a
+from lightning_pastacc.plugin.compat import is_a
 
 
 def draw_charts(

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_pastacc.core.ranks import Ranks
+from lightning_pastacc.core.models.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -21,8 +21,10 @@ class ProcessGroup(Ranks):
     """`lockstep` is for sharded models: a rank that stops early would leave the others inside a forward pass."""
 
     def __init__(self, device: torch.device, lockstep: bool) -> None:
-        self.rank, self.world = dist.get_rank(), dist.get_world_size()
-        self.device, self.lockstep = device, lockstep
+        self.rank = dist.get_rank()
+        self.world = dist.get_world_size()
+        self.device = device
+        self.lockstep = lockstep
 
     def sum(self, tensor: Tensor) -> None:
         for piece in tensor.view(-1).split(2**24):  # a large GradSum need not fit on the device

@@ -5,10 +5,16 @@ import shutil
 import tempfile
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
-from lightning_pastacc.core.state import State
-from lightning_pastacc.core.store import Store
+from lightning_pastacc.core.history.state import State
+from lightning_pastacc.core.history.store import Store
+
+
+class Received(NamedTuple):
+    state: State | None  # `None` where a dirpath carries it
+    updated: bool  # whether the fit made an update
 
 
 class Handoff:
@@ -27,11 +33,11 @@ class Handoff:
             Store(self.folder).save(state)
         (self.folder / ("updated" if updated else "idle")).touch()
 
-    def receive(self) -> tuple[State | None, bool] | None:
-        """(state, whether the fit made an update), once after each spawned fit."""
+    def receive(self) -> Received | None:
+        """What the worker sent, once after each spawned fit."""
         if self.in_worker or not self.folder.exists():
             return None
-        received = Store(self.folder).load(), (self.folder / "updated").exists()
+        received = Received(Store(self.folder).load(), (self.folder / "updated").exists())
         shutil.rmtree(self.folder)
         return received
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from lightning_pastacc.core.results import Change, Report
-from lightning_pastacc.plugin.backends import is_a
+from lightning_pastacc.plugin.compat import is_a
 from lightning_pastacc.plugin.details import append_details, detail_rows
+from lightning_pastacc.plugin.namespaces import Trainer
 
 MAX_SCALAR_CLASSES = 50  # above this, classes are in the long table only
 VERDICTS = {"adopt": 1.0, "undecided": 0.0, "reject": -1.0}
@@ -16,9 +17,10 @@ VERDICTS = {"adopt": 1.0, "undecided": 0.0, "reject": -1.0}
 class Logs:
     """The step is the update's number, since `global_step` starts again with each Trainer."""
 
-    def __init__(self, trainer: Any, prefix: str) -> None:
-        self.trainer, self.prefix = trainer, prefix
-        self.loggers = trainer.loggers if trainer.is_global_zero else []
+    def __init__(self, trainer: Trainer, prefix: str) -> None:
+        self.trainer = trainer
+        self.prefix = prefix
+        self.loggers: list[Any] = trainer.loggers if trainer.is_global_zero else []
 
     def estimate(self, report: Report) -> None:
         """Only the headline: the operator is waiting."""
@@ -40,6 +42,8 @@ class Logs:
             values |= {"actual_delta": report.actual.delta, "accuracy_after": report.actual.after}
         if report.change:
             values["accuracy_before"] = report.change.before
+        if report.since_adopted:
+            values["since_adopted_delta"] = report.since_adopted.delta
         if report.cumulative:
             parts = [r.estimated for r in history if r.update in report.cumulative_updates]
             summed = sum(part.delta for part in parts if part) if parts and all(parts) else None

@@ -5,34 +5,64 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
-from torch import nn
 
-from lightning_pastacc.core.backend import Backend
-from lightning_pastacc.core.engine import PastAccuracy
+from lightning_pastacc.core.data.past import PastData
+from lightning_pastacc.core.engine import AnyModel, PastAccuracy
+from lightning_pastacc.core.evaluation.outputs import Predict
 from lightning_pastacc.core.gate import Gate
-from lightning_pastacc.core.methods import Method
-from lightning_pastacc.core.outputs import Predict
-from lightning_pastacc.core.past import PastData
-from lightning_pastacc.core.regression import Regression
+from lightning_pastacc.core.methods.method import Method
+from lightning_pastacc.core.methods.regression import Regression
+from lightning_pastacc.core.models.model import Model
 from lightning_pastacc.core.results import Report
-from lightning_pastacc.plugin.backends import is_a, overrides
+from lightning_pastacc.core.training_run import TrainingRun, contained
+from lightning_pastacc.plugin import compat
 from lightning_pastacc.plugin.charts import draw_charts
-from lightning_pastacc.plugin.fit import Fit, contained
 from lightning_pastacc.plugin.handoff import Handoff
 from lightning_pastacc.plugin.logs import Logs
-from lightning_pastacc.plugin.namespaces import Callback
-from lightning_pastacc.plugin.strategies import backend_for, check_strategy
+from lightning_pastacc.plugin.namespaces import Callback, LightningModule, Trainer
+from lightning_pastacc.plugin.strategies import check_strategy, model_for
 
 
 class PastAccuracyMonitor(Callback):
-    """After each fit, tells what it did to accuracy on all the past test data. docs/api.md describes the arguments.
+    """After each fit, tells what it did to accuracy on all the past test data.
 
-    >>> monitor = PastAccuracyMonitor(past_test_set, gate=Gate(max_drop=0.01))
-    >>> Trainer(callbacks=[monitor]).fit(model, new_data)
-    >>> print(monitor.report)
+    Args:
+        past: The test data: a map-style Dataset, a DataLoader, or a mapping of names to either.
+        method: "probe", "boundary" or "gradsum", or an instance such as `Probe(budget=500)`.
+        predict: `predict(model, batch)`, which returns (logits, targets). The default reads `(x, y)` batches, and
+            dict batches with `labels`.
+        verify_every: A full pass follows every k-th update. With 0, only `verify` runs one.
+        gate: The limits by which an update is adopted or rejected.
+        dirpath: A folder in which results, history and the adopted weights last. By default they stay in memory.
+        on_estimate: Called on every rank with the report, as soon as it has an estimate.
+        every_n_train_steps: Also estimate this often during training.
+        seed: What the draws derive from. The global generators are not touched.
+        name: What logged names start with. The default is "pastacc".
+
+    Example:
+        >>> import torch
+        >>> from lightning import LightningModule, Trainer
+        >>> class Classifier(LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.weight = torch.nn.Parameter(torch.eye(3))
+        ...     def forward(self, x):
+        ...         return x @ self.weight
+        ...     def training_step(self, batch):
+        ...         return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=1.0)
+        >>> x = torch.randn(5000, 3, generator=torch.Generator().manual_seed(0))
+        >>> past = torch.utils.data.TensorDataset(x, x.argmax(1))
+        >>> mislabelled = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, x.argmin(1)), batch_size=500)
+        >>> monitor = PastAccuracyMonitor(past, gate=Gate(max_drop=0.01, rollback=True))
+        >>> Trainer(max_epochs=1, callbacks=[monitor], barebones=True).fit(Classifier(), mislabelled)
+        >>> monitor.report.verdict, monitor.report.rolled_back
+        ('reject', True)
     """
 
     def __init__(
@@ -52,7 +82,7 @@ class PastAccuracyMonitor(Callback):
         self._engine = PastAccuracy(past, method=method, predict=predict, gate=gate, dirpath=dirpath, seed=seed)
         if not (isinstance(verify_every, int) and verify_every >= 0):
             raise ValueError(f"verify_every must be a whole number, 0 or more, not {verify_every!r}.")
-        if verify_every > 1 and self._engine.settings.method.budget is None:
+        if verify_every > 1 and not self._engine.process.method.probes:
             raise ValueError(
                 "A weights-only method needs every update verified. Use verify_every=1, or method='probe'."
             )
@@ -60,13 +90,18 @@ class PastAccuracyMonitor(Callback):
             raise ValueError(f"every_n_train_steps must be 1 or more, or None, not {every_n_train_steps}.")
         if name is not None and not re.fullmatch(r"\w[\w-]*", name):
             raise ValueError(f"name starts logged names and a file name: use letters, digits, _ and -, not {name!r}.")
-        self.verify_every, self.every_n_train_steps, self.on_estimate = verify_every, every_n_train_steps, on_estimate
-        self.name, self._prefix = name, name or "pastacc"
-        self._handoff, self._laid_out = Handoff(), set[str]()
+        self.verify_every = verify_every
+        self.every_n_train_steps = every_n_train_steps
+        self.on_estimate = on_estimate
+        self.name = name
+        self._prefix = name or "pastacc"
+        self._handoff = Handoff()
+        self._laid_out: set[str] = set()  # the TensorBoard folders that have our layout
         self._idle = False  # the latest fit made no update
-        self._saved: dict[str, Any] | None = None
-        self._trainer: Any = None
-        self._fit: Fit | None = None
+        self._saved: dict[str, Any] | None = None  # our part of the checkpoint that the fit resumes from
+        self._trainer: Trainer | None = None
+        self._run: TrainingRun | None = None
+        self._looked_at = 0  # the step of the latest estimate during training
         self._open = ExitStack()
 
     # The engine's interface
@@ -74,8 +109,9 @@ class PastAccuracyMonitor(Callback):
     @property
     def engine(self) -> PastAccuracy:
         if received := self._handoff.receive():
-            self._engine.ledger.state = received[0] or self._engine.ledger.state
-            self._engine.latest, self._idle = None, not received[1]
+            self._engine.ledger.state = received.state or self._engine.ledger.state
+            self._engine.latest = None
+            self._idle = not received.updated
         return self._engine
 
     @property
@@ -86,117 +122,132 @@ class PastAccuracyMonitor(Callback):
 
     @property
     def history(self) -> list[Report]:
+        """One report for each update."""
         return self.engine.history
 
     @property
     def regression(self) -> Regression | None:
+        """What a weights-only method has learnt from the earlier updates."""
         return self.engine.regression
 
     def add_past(self, data: PastData, name: str | None = None) -> None:
+        """Add a data set. See `PastAccuracy.add_past`."""
         self.engine.add_past(data, name)
 
     def remove_past(self, name: str) -> None:
+        """Retire a data set. See `PastAccuracy.remove_past`."""
         self.engine.remove_past(name)
 
-    def prepare(self, model: nn.Module) -> None:
-        self.engine.prepare(self._backend(model))
+    def prepare(self, model: AnyModel, *, adopt: bool = False) -> None:
+        """Evaluate a model ahead of time. See `PastAccuracy.prepare`."""
+        self.engine.prepare(self._adapted(model), adopt=adopt)
 
-    def estimate(self, model: nn.Module) -> Report:
-        return self.engine.estimate(self._backend(model))
+    def estimate(self, model: AnyModel) -> Report:
+        """Estimate the change to any model, and record nothing. See `PastAccuracy.estimate`."""
+        return self.engine.estimate(self._adapted(model))
 
-    def verify(self, model: nn.Module) -> Report:
-        return self.engine.verify(self._backend(model))
+    def verify(self, model: AnyModel) -> Report:
+        """Measure the change to any model exactly, and record it. See `PastAccuracy.verify`."""
+        return self.engine.verify(self._adapted(model))
 
-    def _backend(self, model: Any) -> Backend:
-        """With the precision and the hooks of the model's Trainer, or else of the last one."""
+    def _adapted(self, model: Any) -> Model:
+        """The model with the precision and the hooks of its Trainer, or else of the last one."""
         trainer = self._trainer
         with suppress(AttributeError, RuntimeError):  # a plain module, or one that no Trainer has seen
-            trainer = model.trainer if is_a(model.trainer, "Trainer") else trainer
-        return backend_for(trainer, model, fitting=False)
+            trainer = model.trainer if compat.is_a(model.trainer, "Trainer") else trainer
+        return model_for(trainer, model, fitting=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": self.engine, "_trainer": None, "_fit": None, "_open": ExitStack()}
+        return {**vars(self), "_engine": self.engine, "_trainer": None, "_run": None, "_open": ExitStack()}
 
     # Hooks
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._fit = None
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._run = None
         if stage != "fit":
             return
         check_strategy(trainer.strategy)
-        self.engine.latest, self._idle, self._saved, self._trainer = None, True, None, trainer
-        self._handoff.in_worker = hasattr(trainer.strategy.launcher, "get_extra_results")
-        monitors = [callback for callback in trainer.callbacks if isinstance(callback, PastAccuracyMonitor)]
+        self.engine.latest = None
+        self._idle = True
+        self._saved = None
+        self._trainer = trainer
+        self._handoff.in_worker = compat.is_spawned(trainer)
+        monitors = [callback for callback in compat.callbacks_of(trainer) if isinstance(callback, PastAccuracyMonitor)]
         place = [monitor for monitor in monitors if monitor.name == self.name].index(self)
         self._prefix = (self.name or "pastacc") + (f"_{place + 1}" if place else "")
-        # Averaging and pruning callbacks set the final weights in their own on_train_end, so ours must come later.
-        trainer.callbacks = sorted(trainer.callbacks, key=lambda c: (is_a(c, "Checkpoint"), c in monitors))
+        compat.run_last(trainer, monitors)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        session = self._open.enter_context(self.engine.open(backend_for(trainer, pl_module, fitting=True)))
-        if trainer.fast_dev_run:  # check the past and the model, and keep nothing
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        session = self._open.enter_context(self.engine.open(model_for(trainer, pl_module, fitting=True)))
+        if getattr(trainer, "fast_dev_run", False):  # check the past and the model, and keep nothing
             session.check()
-        else:
-            saved, self._saved = self._saved, None
-            self._fit = Fit(session, trainer, Logs(trainer, self._prefix), self.verify_every, saved)
+            return
+        saved = self._saved
+        self._saved = None
+        self._looked_at = trainer.global_step
+        self._run = TrainingRun(session, self.verify_every, trainer.global_step, saved)
 
-    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if self._fit and self.every_n_train_steps and trainer.global_step % self.every_n_train_steps == 0:
-            self._fit.look(to_loggers=True)
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self.every_n_train_steps and trainer.global_step % self.every_n_train_steps == 0:
+            self._look(trainer, to_loggers=True)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_epoch_end(trainer, pl_module)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        """A callback that monitors the live estimate is about to read it, and must not get an earlier step's."""
-        watched = (str(getattr(callback, "monitor", "")) for callback in trainer.callbacks)
-        if self._fit and self.every_n_train_steps and any(key.startswith(f"{self._prefix}/live") for key in watched):
-            self._fit.look(to_loggers=False)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refresh the live estimate if a callback monitors it: it is about to be read."""
+        watched = (str(getattr(callback, "monitor", "")) for callback in compat.callbacks_of(trainer))
+        if self.every_n_train_steps and any(key.startswith(f"{self._prefix}/live") for key in watched):
+            self._look(trainer, to_loggers=False)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if not overrides(pl_module, "on_train_end"):
-            return self._finish(trainer)
-        own = pl_module.on_train_end  # it runs after every callback's, and may swap in averaged weights
+    def _look(self, trainer: Trainer, to_loggers: bool) -> None:
+        """Estimate during training, once for each step's weights."""
+        if self._run and self._looked_at != trainer.global_step:
+            self._looked_at = trainer.global_step
+            with contained("The estimate during training"):
+                step = self._run.step_offset + trainer.global_step
+                Logs(trainer, self._prefix).live(self._run.look(), step, to_loggers)
 
-        def then_finish() -> None:
-            vars(pl_module).pop("on_train_end", None)
-            own()
-            self._finish(trainer)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        compat.after_own_train_end(pl_module, partial(self._finish, trainer))
 
-        pl_module.on_train_end = then_finish
-
-    def _finish(self, trainer: Any) -> None:
-        fit, self._fit = self._fit, None
+    def _finish(self, trainer: Trainer) -> None:
+        run = self._run
+        self._run = None
         with self._open, contained("Reporting"):
-            if fit:
-                report = self._engine.latest = fit.finish(self._announce)
-                fit.logs.result(report, self.history)
-                draw_charts(fit.logs.loggers, self._prefix, report, self.regression, self._laid_out)
-                rank_zero_info(f"{self._prefix}: update {report.update}: {report.summary}")
-                if report.verdict == "reject" and trainer.checkpoint_callback and trainer.is_global_zero:
-                    warnings.warn(
-                        f"Update {report.update} was rejected. {report.reason} ModelCheckpoint's files hold the "
-                        "rejected weights: judge one with monitor.estimate(model) before you deploy it.",
-                        stacklevel=2,
-                    )
+            if run is None:
+                return
+            logs = Logs(trainer, self._prefix)
+            report = run.finish(trainer.global_step, {"Logging": logs.estimate, "on_estimate": self._announce})
+            self._engine.latest = report
+            logs.result(report, self.history)
+            draw_charts(logs.loggers, self._prefix, report, self.regression, self._laid_out)
+            rank_zero_info(f"{self._prefix}: update {report.update}: {report.summary}")
+            if report.verdict == "reject" and trainer.checkpoint_callback and trainer.is_global_zero:
+                warnings.warn(
+                    f"Update {report.update} was rejected. {report.reason} ModelCheckpoint's files hold the "
+                    "rejected weights: judge one with monitor.estimate(model) before you deploy it.",
+                    stacklevel=2,
+                )
 
     def _announce(self, report: Report) -> None:
         self._engine.latest = report
         if self.on_estimate:
             self.on_estimate(report)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._run:
             with contained("Adding the update's start to the checkpoint"):
-                checkpoint.setdefault("lightning_pastacc", {})[self._prefix] = self._fit.checkpoint()
+                ours = self._run.checkpoint(ended=compat.training_is_over(trainer))
+                checkpoint.setdefault("lightning_pastacc", {})[self._prefix] = ours
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get("lightning_pastacc", {}).get(self._prefix)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._open.close()  # the fit stays, for a checkpoint that is written now
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._open.close()  # the run stays, for a checkpoint that is written now
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved and self.engine.ledger.current().fits.get(self._saved["token"]) is False:
             warnings.warn(
                 "The checkpoint's update was interrupted after its last step, so this fit trained nothing, and the "
@@ -204,7 +255,7 @@ class PastAccuracyMonitor(Callback):
                 stacklevel=2,
             )
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and self._handoff.in_worker and trainer.local_rank == 0:
             ledger = self._engine.ledger
             self._handoff.send(None if ledger.store else ledger.state, updated=self._engine.latest is not None)

@@ -1,6 +1,7 @@
 """A callback base that runs under both `lightning.pytorch` and `pytorch_lightning`."""
 
 import sys
+from typing import TYPE_CHECKING
 
 if "pytorch_lightning" not in sys.modules:
     import lightning.pytorch
@@ -15,6 +16,13 @@ import pytorch_lightning  # noqa: E402
 
 rank_zero.log = _log
 
+# For annotations. Those of `pytorch_lightning` have the same members.
+Trainer = lightning.pytorch.Trainer
+LightningModule = lightning.pytorch.LightningModule
 
-class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    pass
+if TYPE_CHECKING:
+    Callback = lightning.pytorch.Callback
+else:
+
+    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        pass

@@ -1,4 +1,4 @@
-"""Backends for models whose parameters are split among ranks: FSDP and FSDP2."""
+"""Adapters for models whose parameters are split among ranks: FSDP and FSDP2."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -8,27 +8,45 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from lightning_pastacc.core.ranks import Ranks
-from lightning_pastacc.plugin.backends import TrainerBackend, is_a
+from lightning_pastacc.core.models.module import plain_name
+from lightning_pastacc.core.models.ranks import Ranks
+from lightning_pastacc.core.models.weights import EXTRA_STATE
+from lightning_pastacc.plugin.adapters import TrainerModel
+from lightning_pastacc.plugin.compat import is_a
+from lightning_pastacc.plugin.namespaces import Trainer
 
 T = TypeVar("T")
 
 
-class ShardedBackend(TrainerBackend):
+class ShardedModel(TrainerModel):
     """Sharded parameters have no stand-ins, so gradients come from `.grad`, which holds the mean over ranks.
 
     Every rank returns that mean, and their sum is the total.
     """
 
+    def other_entries(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The extra state, layer by layer: a sharded `state_dict` would gather every weight again."""
+        return {name: layer.get_extra_state() for name, layer in self._with_extra_state().items()}
+
+    def load_entries(self, entries: Mapping[str, Any]) -> None:
+        layers = self._with_extra_state()
+        for name, value in entries.items():
+            layers[name].set_extra_state(value)
+
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        layers = self.module.named_modules()
+        own = ((path, m) for path, m in layers if type(m).get_extra_state is not nn.Module.get_extra_state)
+        return {plain_name(f"{path}.{EXTRA_STATE}"): layer for path, layer in own}
+
     def trainable(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
 
     def gradient(self, objective: Callable[[], Tensor], names: Sequence[str]) -> dict[str, Tensor | None]:
-        self.model.zero_grad()  # only at the ends of a fit, where no step is pending
+        self.module.zero_grad()  # only at the ends of a fit, where no step is pending
         with torch.enable_grad(), self.differentiable():
             objective().backward()
         grads = self.full_grads()
-        self.model.zero_grad()
+        self.module.zero_grad()
         return {name: grads.get(name) for name in names}
 
     def full_grads(self) -> dict[str, Tensor]:
@@ -38,22 +56,23 @@ class ShardedBackend(TrainerBackend):
         raise NotImplementedError("Sharded parameters have no forward-mode derivatives.")
 
 
-class FSDP1Backend(ShardedBackend):
-    def __init__(self, trainer: Any, module: nn.Module, ranks: Ranks) -> None:
+class FSDP1Model(ShardedModel):
+    def __init__(self, trainer: Trainer, module: nn.Module, ranks: Ranks) -> None:
         super().__init__(trainer, module, ranks)
-        self.model, self.device = trainer.strategy.model, trainer.strategy.root_device
+        self.module: Any = trainer.strategy.model
+        self.device = trainer.strategy.root_device
 
     def run(self, predict: Callable[[Any, Any], T], batch: Any) -> T:
         """Only a call of the root wrapper gathers its parameters, so `predict` runs inside one."""
-        forward = self.module.forward
+        forward = self.subject.forward
 
         def inside(batch: Any) -> T:
-            with patch.object(self.module, "forward", forward):
-                return predict(self.module, batch)
+            with patch.object(self.subject, "forward", forward):
+                return predict(self.subject, batch)
 
         batch = self.transfer(batch)
-        with self.precision(), patch.object(self.module, "forward", inside):
-            return self.model(batch)
+        with self.precision(), patch.object(self.subject, "forward", inside):
+            return self.module(batch)
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, Tensor]]:
@@ -65,12 +84,12 @@ class FSDP1Backend(ShardedBackend):
             return {name: p.grad.clone() for name, p in self.parameters.items() if p.grad is not None}
 
     def _whole(self, **options: bool) -> AbstractContextManager:
-        return self.trainer.strategy.model.summon_full_params(self.model, **options)
+        return self.module.summon_full_params(self.module, **options)
 
 
-class FSDP2Backend(ShardedBackend):
-    def __init__(self, trainer: Any, module: nn.Module, ranks: Ranks) -> None:
-        if trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
+class FSDP2Model(ShardedModel):
+    def __init__(self, trainer: Trainer, module: nn.Module, ranks: Ranks) -> None:
+        if trainer.strategy.device_mesh["tensor_parallel"].size() > 1:  # type: ignore[attr-defined]
             raise ValueError(
                 "PastAccuracyMonitor gives each rank other samples, which tensor parallelism forbids. "
                 "Use tensor_parallel_size=1, or run PastAccuracy on the saved model afterwards."
@@ -81,7 +100,7 @@ class FSDP2Backend(ShardedBackend):
 
     def _reshard(self) -> None:
         """A forward pass with no backward leaves the root's parameters gathered."""
-        for module in self.model.modules():
+        for module in self.module.modules():
             if is_a(module, "FSDPModule"):
                 module.reshard()  # type: ignore[operator]
 

@@ -1,14 +1,17 @@
-"""Which backend serves which strategy."""
+"""Which adapter serves which strategy."""
 
 from typing import Any
 
 from torch import nn
 
-from lightning_pastacc.core.backend import Backend
-from lightning_pastacc.core.ranks import Ranks
-from lightning_pastacc.plugin.backends import HookedBackend, TrainerBackend, is_a
+from lightning_pastacc.core.models.model import Model
+from lightning_pastacc.core.models.module import model_of
+from lightning_pastacc.core.models.ranks import Ranks
+from lightning_pastacc.plugin.adapters import HookedModel, TrainerModel
+from lightning_pastacc.plugin.compat import is_a
 from lightning_pastacc.plugin.distributed import ProcessGroup
-from lightning_pastacc.plugin.sharded import FSDP1Backend, FSDP2Backend
+from lightning_pastacc.plugin.namespaces import Trainer
+from lightning_pastacc.plugin.sharded import FSDP1Model, FSDP2Model
 
 
 def check_strategy(strategy: Any) -> None:
@@ -25,13 +28,16 @@ def shards(strategy: Any) -> bool:
     return is_a(strategy, "FSDPStrategy", "ModelParallelStrategy")
 
 
-def backend_for(trainer: Any, module: nn.Module, fitting: bool) -> Backend:
-    """Ranks share the work during a fit. Outside one each process works alone, unless the model is sharded."""
+def model_for(trainer: Trainer | None, given: Any, fitting: bool) -> Model:
+    """Adapt a model. Ranks share the work during a fit; outside one each works alone, unless the model is sharded."""
+    if not isinstance(given, nn.Module):
+        return model_of(given)
     if trainer is None:
-        return HookedBackend(module)
-    strategy, kind = trainer.strategy, TrainerBackend
-    if module is trainer.lightning_module and shards(strategy):
-        kind = FSDP1Backend if is_a(strategy, "FSDPStrategy") else FSDP2Backend
-    sharded = kind is not TrainerBackend
+        return HookedModel(given)
+    strategy = trainer.strategy
+    sharded = given is trainer.lightning_module and shards(strategy)
     shared = trainer.world_size > 1 and (fitting or sharded)
-    return kind(trainer, module, ProcessGroup(strategy.root_device, lockstep=sharded) if shared else Ranks())
+    ranks = ProcessGroup(strategy.root_device, lockstep=sharded) if shared else Ranks()
+    if not sharded:
+        return TrainerModel(trainer, given, ranks)
+    return (FSDP1Model if is_a(strategy, "FSDPStrategy") else FSDP2Model)(trainer, given, ranks)

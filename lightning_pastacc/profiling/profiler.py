@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from lightning_pastacc.plugin.backends import is_a
+from lightning_pastacc.plugin.compat import is_a
 from lightning_pastacc.plugin.namespaces import Callback
 from lightning_pastacc.profiling.records import CURVES, SUFFIX, Record, load_record, save_record
 from lightning_pastacc.profiling.statistics import SHARDED, named_layers, weight_statistics

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_pastacc.core.files import write_atomically
-from lightning_pastacc.core.store import StoreError
+from lightning_pastacc.core.history.store import StoreError
 from lightning_pastacc.reporting.page import render
 from lightning_pastacc.reporting.runs import find_runs
 

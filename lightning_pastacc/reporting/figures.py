@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_pastacc.core.regression import Regression
+from lightning_pastacc.core.methods.regression import Regression
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.reporting.runs import Run
 

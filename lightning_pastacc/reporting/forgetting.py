@@ -14,8 +14,13 @@ def forgetting(history: Sequence[Report]) -> pd.DataFrame:
     `transfer` (backward transfer) is today's accuracy less that when the data set joined the past. `forgetting` is
     the best accuracy that it has had less today's. `exact` is false where today's rests on estimates.
     """
-    starts, rows = {report.weights_before for report in history}, {}
-    kept = [r for r in history if r.verdict != "reject" or (not r.rolled_back and r.weights_after in starts)]
+    starts = {report.weights_before for report in history}
+
+    def carried_on(report: Report) -> bool:
+        return not report.rolled_back and report.weights_before != report.weights_after in starts
+
+    kept = [report for report in history if report.verdict != "reject" or carried_on(report)]
+    rows = {}
     for name, joined in history[-1].joined.items() if history else ():
         curve, exact = [joined], True
         for report in (report for report in kept if name in report.joined):

@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 
 from lightning_pastacc.core.files import write_atomically
+from lightning_pastacc.core.history.store import Store, StoreError
 from lightning_pastacc.core.results import Report
-from lightning_pastacc.core.store import Store, StoreError
 
-FORMAT = 1
+FORMAT = 2  # the reports of format 1 lack since_adopted, changed_samples and left_out
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Run:
     def load(cls, file: Path) -> "Run":
         """From a `run.json`, or a dirpath's `state.json`."""
         if file.name == "state.json":
-            reports = Store(file.parent).history()
+            reports = Store(file.parent).reports()
             return cls(file.resolve().parent.name, {reports[-1].method if reports else "": reports})
         try:
             fields = json.loads(file.read_bytes())

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pastacc import Boundary, GradSum, PastAccuracy
-from tests.kit import blobs, logits, network, step, updated
+from tests.kit import baseline, blobs, logits, network, step, updated
 
 
 def cross_entropy(scores, targets):
@@ -96,7 +96,7 @@ def test_a_sketch_keeps_to_its_cap_and_near_the_dense_ef():
     sketched, dense = (
         np.array(list(ef.values())) for ef in (engine.estimate(new).ef, ef_of(old, new, data, "gradsum"))
     )
-    assert engine.ledger.state.baseline.gradients.rows.nbytes <= 160_000
+    assert baseline(engine).gradients.rows.nbytes <= 160_000
     assert 0 < np.linalg.norm(sketched - dense) < 0.1 * np.linalg.norm(dense)
 
 
@@ -135,7 +135,7 @@ def test_gradsum_holds_only_what_trains():
     model[0].requires_grad_(False)
     engine = PastAccuracy(blobs(), method="gradsum")
     engine.prepare(model)
-    assert engine.ledger.state.baseline.gradients.rows.shape == (4, 16 * 4 + 4)
+    assert baseline(engine).gradients.rows.shape == (4, 16 * 4 + 4)
     model[0].requires_grad_(True)
     report = engine.estimate(step(model, blobs(20)))
     assert report.ef == {}

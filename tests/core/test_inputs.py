@@ -211,12 +211,12 @@ def test_a_model_that_cannot_be_measured_is_refused(model, message):
         PastAccuracy(DATA).prepare(model)
 
 
-def test_a_grown_head_is_named():
+def test_a_grown_head_is_measured_and_named():
     engine = PastAccuracy(DATA)
     engine.prepare(network(classes=6))
     for verb in (engine.estimate, engine.verify):
-        with pytest.raises(ValueError, match=r"2.bias was \(6,\) and is now \(10,\)"):
-            verb(network(classes=10))
+        assert "2.bias was (6,) and is now (10,)" in verb(network(classes=10)).reason
+    assert_true_change(engine.report, network(classes=6), network(classes=10))
     engine.prepare(old := network(classes=10))
     assert_true_change(engine.verify(new := updated(old)), old, new)
 

@@ -6,12 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom
+from torch.nn.functional import one_hot
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.coverage import estimates
 from benchmarks.synthetic import Blend, hard_cases, noise, nudged, past_of, trained
 from lightning_pastacc import PastAccuracy, Probe
-from lightning_pastacc.core.sampling import allocate, skipping, systematic
-from lightning_pastacc.core.tally import Groups, Tally
+from lightning_pastacc.core.data.slices import Layout, Slices
+from lightning_pastacc.core.sampling.design import allocate, skipping, systematic
+from lightning_pastacc.core.sampling.totals import Totals
 from tests.kit import accuracy, blobs, network, updated
 
 CASES = hard_cases(10_000)
@@ -48,7 +51,7 @@ def test_unbiased_and_covering_from_an_older_baseline():
     engine = PastAccuracy(past_of(labels, oldest, start, end), method=Probe(1000))
     engine.prepare(Blend(0))
     with engine.open(Blend(1)) as session:
-        session.begin(session.snapshot(), keep_older=True)
+        session.begin(session.snapshot(), paired=True)
     reports, truth = [engine.estimate(Blend(2)) for _ in range(200)], true_delta(labels, start, end)
     deltas = np.array([report.estimated.delta for report in reports])
     assert abs(deltas.mean() - truth) <= 4 * deltas.std() / np.sqrt(200)
@@ -122,5 +125,29 @@ def test_skipping_counts_the_untaken(taken):
 def test_a_draw_that_saw_nothing_gets_wilsons_bound():
     size, read, z = 10**9, 500, NormalDist().inv_cdf(0.975)
     zero, sides = np.zeros(1), np.array([[-1.0], [1.0]])
-    tally = Tally(Groups(0, {}), zero + size, None, zero, zero, zero, abs(sides) * size / read, sides * size)
-    assert tally.change().high == pytest.approx(z**2 / (read + z**2), rel=0.01)
+    totals = Totals(Slices(0, Layout({})), zero + size, None, zero, zero, zero, abs(sides) * size / read, sides * size)
+    assert totals.change().high == pytest.approx(z**2 / (read + z**2), rel=0.01)
+
+
+class Biased(torch.nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.bias = torch.nn.Parameter(bias)
+
+    def forward(self, logits):
+        return logits + self.bias
+
+
+def test_ef_steers_the_draw_among_many_classes():
+    labels = torch.arange(30_000) % 300
+    past = DataLoader(TensorDataset(trained(labels) + 2 * one_hot(labels), labels), batch_size=4096)
+    old = Biased(torch.zeros(300))
+    new = Biased(-4.0 * (torch.arange(300) % 50 == 0))  # six classes are damaged
+
+    def error(old, new):
+        engine = PastAccuracy(past, method=Probe(600, draws=6000))
+        engine.prepare(old)
+        estimated = np.array([engine.estimate(new).estimated.delta for _ in range(30)])
+        return np.sqrt(np.mean((estimated - engine.verify(new).actual.delta) ** 2))
+
+    assert error(old, new) < 0.75 * error(old.forward, new.forward)  # a function shows no weights, so it has no EF

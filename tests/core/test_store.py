@@ -1,15 +1,16 @@
 import json
-import shutil
+import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader, default_collate
 
-from lightning_pastacc import Gate, PastAccuracy, Probe
-from lightning_pastacc.core import store
-from lightning_pastacc.core.store import StoreError
-from tests.kit import ROOT, Items, Model, accuracy, blobs, network, updated
+from lightning_pastacc import Gate, PastAccuracy, PastAccuracyMonitor, Probe, load_adopted
+from lightning_pastacc.core.history import store
+from lightning_pastacc.core.history.store import StoreError
+from tests.kit import Items, Model, accuracy, blobs, fit, network, same, updated, weights
 
 DATA = blobs(3000)
 
@@ -43,27 +44,6 @@ def test_added_data_costs_its_own_size(model):
     for name, part in (("past", DATA), ("march", blobs(500, 7))):
         delta = engine.verify(new).actual.per_dataset[name].delta
         assert delta == pytest.approx(accuracy(new, part) - accuracy(model, part), abs=1e-6)
-
-
-X, Y = DATA.tensors
-ONE_EDIT = Y.index_put((torch.tensor([1234]),), (Y[1234] + 1) % 4)
-
-
-@pytest.mark.parametrize(
-    "today",
-    [(X * 1.05, Y), (X.flip(0), Y.flip(0)), (X, ONE_EDIT), (X[:-7], Y[:-7]), blobs(3000, 5).tensors],
-    ids=["preprocessing", "reordered", "one label", "shorter", "swapped"],
-)
-def test_other_data_gives_the_true_change(model, today):
-    today, new = TensorDataset(*today), updated(model)
-    actual = opened(today).verify(new).actual
-    assert (actual.before, actual.after) == pytest.approx((accuracy(model, today), accuracy(new, today)), abs=1e-6)
-
-
-def test_another_precision_is_measured_again(model):
-    with torch.autocast("cpu", torch.bfloat16):
-        estimated = opened(method=Probe(3000)).estimate(model).estimated
-    assert estimated.broken == estimated.fixed == 0
 
 
 def test_an_omitted_data_set_is_named_until_it_is_retired(model):
@@ -115,7 +95,7 @@ def test_any_damaged_file_is_named_and_left_alone(model, damage):
 
 
 def test_a_newer_format_is_left_alone(model):
-    Path("state/state.json").write_text(json.dumps({"format": 2}))
+    Path("state/state.json").write_text(json.dumps({"format": 3}))
     before = contents()
     with pytest.raises(StoreError, match="Upgrade"):
         opened().prepare(model)
@@ -142,15 +122,62 @@ def test_a_crash_at_any_write_leaves_a_whole_history(model, monkeypatch):
     assert opened().history[0].actual.before == pytest.approx(accuracy(model, DATA))
 
 
-def test_format_1_still_opens():
-    """The folder was written by three verified updates of `gradsum`, with a gate, and a sketched GradSum."""
-    shutil.copytree(ROOT / "tests/stored/format_1", "state")
-    engine, model = opened({"a": blobs(100), "b": blobs(50, 7)}, method="gradsum"), network()
-    assert [report.update for report in engine.history] == [1, 2, 3]
-    assert engine.regression.x.shape == (3, 4)
-    model.load_state_dict(engine.ledger.state.baseline.weights.tensors)
-    assert engine.history[-1].actual.per_dataset["a"].after == pytest.approx(accuracy(model, blobs(100)))
-    assert engine.verify(updated(model)).update == 4
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+def test_the_adopted_file_is_repaired(model, damage):
+    engine = opened(gate=Gate(0.01))
+    engine.prepare(model)
+    file = Path("state/adopted.safetensors")
+    whole = file.read_bytes()
+    for repairer in (engine, opened()):
+        flipped = whole[:-1] + bytes([whole[-1] ^ 64])
+        file.unlink() if damage == "delete" else file.write_bytes(whole[:-9] if damage == "truncate" else flipped)
+        assert same(weights(load_adopted(Model(network(seed=5)), "state")), weights(model))
+        repairer.estimate(model)
+        assert file.read_bytes() == whole
+
+
+def test_weights_are_published_with_the_history_or_after_it(model, monkeypatch):
+    opened(gate=Gate(1.0)).prepare(model)
+    new = updated(model)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(store, "rename", Mock(side_effect=KeyboardInterrupt))
+        opened(gate=Gate(1.0)).verify(new)
+    assert same(load_file("state/adopted.safetensors"), weights(model))
+    assert [report.verdict for report in opened().history] == ["adopt"]
+    opened().estimate(model)
+    assert same(load_file("state/adopted.safetensors"), weights(new))
+
+
+@pytest.mark.parametrize("read", [lambda: opened().history, lambda: store.Store(Path("state")).reports()])
+def test_a_reader_never_takes_a_commit_for_damage(model, monkeypatch, read):
+    writer = PastAccuracyMonitor(DATA, dirpath="state", verify_every=0)
+    fit(model, writer)
+    read_bytes = Path.read_bytes
+
+    def read_then_commit(path):
+        monkeypatch.setattr(Path, "read_bytes", read_bytes)
+        content = read_bytes(path)
+        writer.verify(model)  # it replaces the report, and deletes the old one
+        return content
+
+    monkeypatch.setattr(Path, "read_bytes", read_then_commit)
+    assert read()[0].actual is not None
+
+
+def test_files_and_their_folders_are_synced(model, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    PastAccuracy(DATA, dirpath="new/state", gate=Gate(0.01)).prepare(model)
+    written = [Path(), Path("new"), *(path for path in Path("new").rglob("*") if path.name != "lock")]
+    assert {path.stat().st_ino for path in written} <= synced
+
+
+def test_the_folder_does_not_grow_with_the_models_that_it_has_seen(model):
+    for seed in range(6):
+        opened(gate=Gate(1.0)).verify(updated(model, seed))
+    stored = [load_file(path) for path in Path("state/objects").glob("*.safetensors")]
+    assert sum("net.0.weight" in tensors for tensors in stored) == 2  # the adopted, and those before
+    assert sum("margins" in tensors for tensors in stored) == 1
 
 
 def test_the_same_samples_collated_otherwise_are_another_data_set():

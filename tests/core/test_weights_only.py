@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import linregress
 
 from lightning_pastacc import Boundary, GradSum, PastAccuracy
-from lightning_pastacc.core.regression import Regression
+from lightning_pastacc.core.methods.regression import Regression
 from tests.kit import blobs, mislabelled, network, step
 
 

@@ -25,6 +25,7 @@ def killed_in_the_full_pass(module, batch):
     return module(batch[0]), batch[1]
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 model = Model()
 fit(model, PastAccuracyMonitor(PAST, dirpath="state"))
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None):

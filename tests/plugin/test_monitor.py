@@ -215,7 +215,8 @@ def test_forgetting_worked_out_on_paper():
 def test_the_progress_bar_obeys_the_trainer(shown, monkeypatch):
     titles = []
     monkeypatch.setattr(
-        "lightning_pastacc.core.reader.tqdm", lambda batches, title, *_, **__: titles.append(title) or batches
+        "lightning_pastacc.core.evaluation.reader.tqdm",
+        lambda batches, title, *_, **__: titles.append(title) or batches,
     )
     fit(Model(), PastAccuracyMonitor(PAST), enable_progress_bar=shown)
     assert ("Past: full pass" in titles) == bool(titles) == shown

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pastacc import Gate, PastAccuracyMonitor, Probe
 from lightning_pastacc.plugin.strategies import check_strategy
-from tests.kit import QUIET, Model, Steps, accuracy, blobs, fit, mislabelled, network, same, trainer, weights
+from tests.kit import QUIET, Model, Steps, accuracy, baseline, blobs, fit, mislabelled, network, same, trainer, weights
 
 PAST = blobs(1000)
 
@@ -94,7 +94,7 @@ def test_compile(whole):
 
     _, monitor = check(make)
     plain = Model()
-    plain.load_state_dict(monitor.engine.ledger.state.baseline.weights.tensors)
+    plain.load_state_dict(baseline(monitor.engine).weights.tensors)
     assert monitor.estimate(plain).estimated.delta == pytest.approx(0, abs=1e-6)
 
 
@@ -203,11 +203,13 @@ def test_a_diverged_update_is_rolled_back():
     assert same(weights(model), weights(deployed))
 
 
-def test_a_grown_head_is_refused_before_training():
+def test_a_grown_head_is_compared_with_the_deployed_model():
     monitor = PastAccuracyMonitor(PAST)
-    fit(Model(network(classes=6)), monitor)
-    with pytest.raises(ValueError, match=r"net.2.bias was \(6,\) and is now \(10,\)"):
-        fit(Model(network(classes=10)), monitor)
+    fit(deployed := Model(network(classes=6)), monitor)
+    fit(grown := Model(network(classes=10)), monitor)
+    actual = monitor.report.actual
+    assert (actual.before, actual.after) == pytest.approx((accuracy(deployed, PAST), accuracy(grown, PAST)))
+    assert "net.2.bias was (6,) and is now (10,)" in monitor.report.reason
 
 
 def test_deepspeed_is_refused():

@@ -13,8 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import TensorDataset
 
 from lightning_pastacc import Gate, GradSum, PastAccuracy, PastAccuracyMonitor, Probe
-from lightning_pastacc.core.backend import Backend
-from lightning_pastacc.plugin.strategies import backend_for
+from lightning_pastacc.core.models.module import ModuleModel
+from lightning_pastacc.plugin.strategies import model_for
 from tests.kit import Items, Model, accuracy, blobs, fit, mislabelled, network, same
 
 X, Y = blobs(601).tensors
@@ -50,7 +50,7 @@ def train(strategy, *callbacks, start=None, **settings):
     model.load_state_dict((start or plain).state_dict())
     torch.manual_seed(0)
     made = fit(model, *callbacks, strategy=STRATEGIES[strategy](), devices=1, num_nodes=2, **settings)
-    Backend(plain).load(backend_for(made, model, fitting=True).snapshot())
+    ModuleModel(plain).load(model_for(made, model, fitting=True).snapshot())
     return plain
 
 

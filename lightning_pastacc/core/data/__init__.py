@@ -1,0 +1,1 @@
+"""The past: named data sets, their batches and digests, and the slices that reports are about."""

@@ -1,0 +1,143 @@
+"""One data set of the past, and how to load its samples."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from lightning_pastacc.core.data.randomness import isolated_generators
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A data set with its loader's settings. A *row* is a position among the samples that count."""
+
+    dataset: Any
+    length: int  # of the data set, when it was given
+    subset: np.ndarray | None = None  # the data set's indices that count; `None` for all
+    collate: Callable[[list[Any]], Any] = default_collate
+    batch_size: int = 128
+    loader: DataLoader | None = None
+
+    @classmethod
+    def of(cls, given: Any) -> "Source":
+        """Take a Dataset or a DataLoader, and refuse one that cannot be read by index."""
+        dataset: Any = given.dataset if isinstance(given, DataLoader) else given
+        if isinstance(dataset, data.IterableDataset):
+            raise TypeError(
+                "An IterableDataset cannot be the past: samples are read by index. Use a map-style Dataset."
+            )
+        if isinstance(dataset, str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise TypeError(f"The past must be a map-style Dataset or a DataLoader, not a {type(dataset).__name__}.")
+        if isinstance(dataset, list | tuple) and dataset and isinstance(dataset[0], Dataset | DataLoader):
+            raise TypeError('Give several data sets as a mapping of names: {"january": ..., "february": ...}.')
+        source = cls._of_loader(given) if isinstance(given, DataLoader) else cls(dataset, len(dataset))
+        if not len(source):
+            raise ValueError("A past data set is empty. Pass the test samples whose accuracy you want to follow.")
+        return source
+
+    @classmethod
+    def _of_loader(cls, loader: DataLoader) -> "Source":
+        batches: Any = loader.batch_sampler
+        if batches is None:
+            raise ValueError("The past's DataLoader has batch_size=None. Give it single samples and a batch size.")
+        length = len(loader.dataset)  # type: ignore[arg-type]
+        with isolated_generators():
+            if type(batches) is data.BatchSampler:
+                subset = _subset(batches.sampler, length)
+                batch_size = batches.batch_size
+            else:
+                subset = _fixed_draw(lambda: chain.from_iterable(batches))
+                batch_size = max(map(len, batches), default=1)
+        return cls(loader.dataset, length, subset, loader.collate_fn, batch_size, loader)
+
+    def __len__(self) -> int:
+        return self.length if self.subset is None else len(self.subset)
+
+    def refreshed(self) -> "Source":
+        """The source as it is now: its owner may have added or removed samples in place."""
+        if len(self.dataset) == self.length:
+            return self
+        return Source.of(self.dataset if self.loader is None else self.loader)
+
+    def ids(self, rows: np.ndarray) -> list[int]:
+        """The data set's own indices of these rows."""
+        return (rows if self.subset is None else self.subset[rows]).tolist()
+
+    def items(self, rows: np.ndarray) -> list[Any]:
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(self.ids(rows))
+        return [self.dataset[i] for i in self.ids(rows)]
+
+    @cached_property
+    def layout(self) -> tuple[Any, ...]:
+        """What two sources must have in common to share a batch."""
+        shapes = [(type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in self._first]
+        return id(self.collate), self.batch_size, tuple(shapes)
+
+    def same_as(self, other: "Source") -> bool:
+        """Whether both hold the same samples in the same order. Reading stops at the first difference."""
+        if len(self) != len(other):
+            return False
+        if self.collate is not other.collate and not _same(self._first_batch, other._first_batch):
+            return False
+        if self.dataset is other.dataset:
+            rows = np.arange(len(self))
+            return self.ids(rows) == other.ids(rows)
+        rest = ((self._leaves(row), other._leaves(row)) for row in range(1, len(self)))
+        return all(_same(a, b) for a, b in chain([(self._first, other._first)], rest))
+
+    @cached_property
+    def _first(self) -> list[Any]:
+        return self._leaves(0)
+
+    @cached_property
+    def _first_batch(self) -> list[Any]:
+        with isolated_generators():
+            return list(_flatten(self.collate(self.items(np.array([0])))))
+
+    def _leaves(self, row: int) -> list[Any]:
+        with isolated_generators():
+            return list(_flatten(self.items(np.array([row]))))
+
+
+def _subset(sampler: Any, length: int) -> np.ndarray | None:
+    if type(sampler) is data.DistributedSampler:
+        return None
+    whole = type(sampler) in (data.SequentialSampler, data.RandomSampler) and not getattr(sampler, "replacement", False)
+    if whole and len(sampler) == length:
+        return None
+    return _fixed_draw(lambda: iter(sampler.indices if type(sampler) is data.SubsetRandomSampler else sampler))
+
+
+def _fixed_draw(draw: Callable[[], Iterator[int]]) -> np.ndarray:
+    first, second = (np.sort(np.fromiter(draw(), np.int64)) for _ in range(2))
+    if not np.array_equal(first, second):
+        raise ValueError("The past's sampler picks other samples on each pass. Use a fixed subset, or no sampler.")
+    return first
+
+
+def _flatten(item: Any) -> Iterator[Any]:
+    if isinstance(item, Mapping):
+        item = list(item.items())
+    if isinstance(item, list | tuple):
+        for part in item:
+            yield from _flatten(part)
+    else:
+        yield item
+
+
+def _same(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(_equal, a, b))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return np.array_equal(a, b)

@@ -1,0 +1,52 @@
+"""What is kept of one model's outputs for each sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_pastacc.core.data.digests import UNKNOWN
+
+MAX_MARGIN = 1e6  # a sample that has no margin, as when its logits are NaN, gets minus this
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """How one model does on some samples, at 16 bytes each.
+
+    A sample's *margin* is its label's logit less that of its *rival*, the best other class. It is positive exactly
+    when the sample is right.
+    """
+
+    labels: np.ndarray
+    margins: np.ndarray
+    rivals: np.ndarray
+    digests: np.ndarray
+
+    @classmethod
+    def zeros(cls, size: int) -> "Scores":
+        return cls(*(np.zeros(size, dtype) for dtype in (np.int32, np.float32, np.int32, np.uint32)))
+
+    @classmethod
+    def join(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(*(np.concatenate(column) for column in zip(*(part.columns for part in parts))))
+
+    @property
+    def columns(self) -> tuple[np.ndarray, ...]:
+        return self.labels, self.margins, self.rivals, self.digests
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.margins > 0
+
+    def same_samples(self, other: "Scores") -> np.ndarray:
+        """For each position, whether both were taken on the same input and label, as far as their digests tell."""
+        unknown = (self.digests == UNKNOWN) | (other.digests == UNKNOWN)
+        return (self.labels == other.labels) & (unknown | (self.digests == other.digests))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, positions: Any) -> "Scores":
+        return Scores(*(column[positions] for column in self.columns))

@@ -1,0 +1,1 @@
+"""What has happened to the model so far, and how that is stored."""

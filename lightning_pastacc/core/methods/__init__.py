@@ -1,0 +1,1 @@
+"""The three methods, and GradSum, which they share."""

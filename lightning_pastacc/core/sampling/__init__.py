@@ -1,0 +1,1 @@
+"""Estimating a change on the whole past from a few samples. NumPy only: no model runs here."""

@@ -1,0 +1,167 @@
+"""Estimate the change on the whole past from a few samples, chosen where flips are likely."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lightning_pastacc.core.sampling.design import allocate, skipping, systematic
+from lightning_pastacc.core.sampling.guide import Guide
+from lightning_pastacc.core.sampling.totals import SIDES, Totals
+from lightning_pastacc.core.sampling.working_model import Flips, Movement, flip_chances
+
+PILOT = 0.15  # of the budget
+MAX_PILOT = 1000
+# Shares of a stage that are spread evenly, whatever the working model says:
+EVEN = 0.3  # over all the samples
+EVEN_WRONG = 0.07  # over those that are wrong
+EVEN_CLASSES = 0.1  # over the classes
+EVEN_LATER = 0.7  # a gate that is still undecided is mostly waiting to rule out damage to confident samples
+
+Observe = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class Estimator:
+    """The samples read so far, and the estimate that they give.
+
+    A working model predicts each sample's flip ŷ. With π the probabilities of the latest draw, the estimate is
+
+        Σ_past ŷ  +  Σ_read earlier (y - ŷ)  +  Σ_latest draw (y - ŷ) / π.
+
+    ŷ and π are fixed before that draw, so its sum has the unread samples' Σ (y - ŷ) as its expectation. The estimate
+    is unbiased however poor the working model is; a good one only makes it precise.
+
+    `observe` gives the margins before and after the update at some of the guide's positions. `paired` says that the
+    guide's results are those of a third model, so that they only steer the draw.
+    """
+
+    def __init__(
+        self, guide: Guide, shifts: np.ndarray, observe: Observe, rng: np.random.Generator, paired: bool
+    ) -> None:
+        self.guide = guide
+        self.strata = guide.strata
+        self.shifts = shifts
+        self.observe = observe
+        self.rng = rng
+        self.paired = paired
+        # For each sample read:
+        self.places = np.empty(0, np.int64)  # in strata.order
+        self.stratum = np.empty(0, np.int64)
+        self.before = np.empty(0, np.float32)
+        self.after = np.empty(0, np.float32)
+        self.earlier = 0  # how many of them came before the latest draw
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Those of the samples read, in the guide."""
+        return self.strata.order[self.places].astype(np.int64)
+
+    def start(self, budget: int) -> None:
+        """Read a pilot near the boundary, to learn how margins moved, and then the main draw."""
+        pilot = int(np.clip(PILOT * budget, 1, MAX_PILOT))
+        self._draw(allocate(1 / (self.strata.nearer + 0.01), self.strata.size, pilot))
+        self._stage(budget - len(self), budget, EVEN)
+
+    def refine(self, budget: int, undecided: np.ndarray) -> None:
+        """Read a further stage. Up to half of it reads whole the smallest `undecided` slices, which settles them."""
+        unread = self._unread_in_slices(np.ones(len(self.strata)))
+        smallest = undecided[unread[undecided].argsort()]
+        already = len(self)
+        self._read_whole(smallest[unread[smallest].cumsum() <= budget // 2])
+        rest = budget - (len(self) - already)
+        self._stage(rest, rest, EVEN_LATER)
+
+    def totals(self) -> Totals:
+        """Estimate the update's change."""
+        if not self.paired:
+            return self.totals_since_guide()
+        either_way = np.ones(len(self.strata))
+        chances = flip_chances(self.strata, self.update, self.drift)
+        return self._totals(self.before > 0, chances, Flips(either_way, either_way), right=None)
+
+    def totals_since_guide(self) -> Totals:
+        """Estimate the change from the guide's model to the updated one."""
+        strata = self.strata
+        chances = flip_chances(strata, self.drift.then(self.update) if self.drift else self.update, None)
+        possible = Flips(strata.right.astype(float), (~strata.right).astype(float))
+        return self._totals(strata.right[self.stratum], chances, possible, right=strata.members @ possible.broken)
+
+    def _totals(self, was: np.ndarray, chances: Flips, possible: Flips, right: np.ndarray | None) -> Totals:
+        """`was` says which of the samples read had been right. `possible` is 1 for a stratum that can flip that way."""
+        members = self.strata.members
+        now = self.after > 0
+        drawn = np.arange(len(self)) >= self.earlier
+        weight = np.where(drawn, 1 / self.probabilities[self.stratum], 1)
+
+        flips = Flips((was & ~now).astype(float), (now & ~was).astype(float))
+        residuals = Flips(*(flip - chance[self.stratum] for flip, chance in zip(flips, chances)))
+        seen = Flips(*map(self._sums, flips))
+        unread = Flips(*map(self._unread_in_slices, possible))
+        estimates = [members @ chance + self._sums(weight * residual) for chance, residual in zip(chances, residuals)]
+        broken, fixed = np.where(np.stack(unread) > 0, estimates, seen)
+
+        others = 1 / self.probabilities - 1  # how many unread samples a drawn one stands for
+        modelled = others * chances.variance
+        modelled = members @ modelled - self._sums(modelled[self.stratum] * ~drawn)
+        observed = self._sums(weight * (weight - 1) * (residuals.fixed - residuals.broken) ** 2)
+
+        # Unread samples that broke make the low side, and those that were fixed the high side.
+        heaviest = np.stack([self._largest(others * way * (self._unread() > 0)) for way in possible])
+        limits = seen.fixed - seen.broken + np.stack(unread) * SIDES
+        delta = (fixed - broken).clip(*limits)
+        broken = np.maximum(broken.clip(seen.broken, seen.broken + unread.broken), seen.fixed - delta)
+        size = members @ np.ones(len(self.strata))
+        return Totals(self.guide.slices, size, right, broken, delta, np.maximum(observed, modelled), heaviest, limits)
+
+    def _stage(self, count: int, budget: int, even: float) -> None:
+        """Fit the working model to what has been read, and draw `count` samples by it."""
+        strata = self.strata
+        drifted = self.before - self.guide.scores.margins[self.positions]
+        self.update = Movement.fit(strata, self.shifts, self.stratum, self.after - self.before)
+        self.drift = Movement.fit(strata, 0 * self.shifts, self.stratum, drifted) if self.paired else None
+        class_sizes = np.bincount(strata.label, strata.size)
+        over_classes = EVEN_CLASSES / np.count_nonzero(class_sizes) / class_sizes[strata.label]
+        over_wrong = EVEN_WRONG * ~strata.right / max(1, strata.size[~strata.right].sum())
+        floor = np.maximum(even / len(self.guide), np.maximum(over_classes, over_wrong))
+        spread = np.sqrt(flip_chances(strata, self.update, self.drift).variance + 1e-5)
+        self._draw(allocate(spread, self._unread(), count, budget * floor))
+
+    def _unread(self) -> np.ndarray:
+        return self.strata.size - np.bincount(self.stratum, minlength=len(self.strata))
+
+    def _draw(self, probabilities: np.ndarray) -> None:
+        self.probabilities = probabilities
+        self.earlier = len(self)
+        among_unread = systematic(probabilities, self._unread(), self.rng)[1]
+        self._read(skipping(np.sort(self.places), among_unread))
+
+    def _read_whole(self, slices: np.ndarray) -> None:
+        if len(slices):
+            wanted = self.guide.slices.union(slices, self.guide.scores.labels)
+            self._read(np.setdiff1d(np.flatnonzero(wanted[self.strata.order]), self.places))
+
+    def _read(self, places: np.ndarray) -> None:
+        if not len(places):
+            return
+        positions = self.strata.order[places].astype(np.int64)
+        ascending = positions.argsort()
+        before, after = self.observe(positions[ascending])
+        self.before = np.concatenate([self.before, before])
+        self.after = np.concatenate([self.after, after])
+        self.places = np.concatenate([self.places, places[ascending]])
+        self.stratum = self.strata.size.cumsum().searchsorted(self.places, side="right")
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        """Add up, in each slice, one value for each sample read."""
+        return self.guide.slices.sums(values, self.strata.label[self.stratum], self.positions)
+
+    def _unread_in_slices(self, per_stratum: np.ndarray) -> np.ndarray:
+        return self.strata.members @ per_stratum - self._sums(per_stratum[self.stratum])
+
+    def _largest(self, per_stratum: np.ndarray) -> np.ndarray:
+        """The largest value among each slice's strata."""
+        members = self.strata.members
+        largest = np.maximum.reduceat(np.append(per_stratum[members.indices], 0), members.indptr[:-1])
+        return largest * (np.diff(members.indptr) > 0)

@@ -1,0 +1,74 @@
+"""The samples that have a vote in a comparison, with the stored results that steer a draw among them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lightning_pastacc.core.data.slices import Layout, Slices
+from lightning_pastacc.core.evaluation.evaluation import Evaluation
+from lightning_pastacc.core.evaluation.scores import Scores
+from lightning_pastacc.core.sampling.chance import beats_chance
+from lightning_pastacc.core.sampling.strata import Strata
+
+# Strata take time in proportion to the past, so they are made before training and found here after it.
+_made: WeakKeyDictionary[Evaluation, dict[tuple[int, frozenset[str]], "Guide"]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Guide:
+    """Some of an evaluation's results. A *position* counts among these samples, and an *index* in the whole past."""
+
+    slices: Slices
+    scores: Scores
+    indices: np.ndarray | None  # `None` if they are the whole past
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, names: Collection[str], classes: int) -> "Guide":
+        """Take the results on these data sets, for labels below `classes`."""
+        made = _made.setdefault(evaluation, {})
+        key = classes, frozenset(names)
+        if key not in made:
+            made[key] = cls._select(evaluation, *key)
+        return made[key]
+
+    @classmethod
+    def _select(cls, evaluation: Evaluation, classes: int, names: frozenset[str]) -> "Guide":
+        parts = evaluation.parts
+        votes = evaluation.scores.labels < classes
+        for name in parts.sizes.keys() - names:
+            votes[parts.spans[name]] = False
+        counts = {name: int(np.count_nonzero(votes[span])) for name, span in parts.spans.items()}
+        slices = Slices(evaluation.kind.classes, Layout({name: count for name, count in counts.items() if count}))
+        if votes.all():
+            return cls(slices, evaluation.scores, evaluation.indices)
+        positions = np.flatnonzero(votes).astype(np.int32)
+        return cls(slices, evaluation.scores[positions], evaluation.indices_at(positions))
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.slices.datasets.sizes
+
+    @cached_property
+    def strata(self) -> Strata:
+        return Strata.of(self.scores, self.slices)
+
+    @cached_property
+    def class_sizes(self) -> np.ndarray:
+        return np.bincount(self.scores.labels, minlength=self.slices.classes)
+
+    @cached_property
+    def beats_chance(self) -> bool:
+        return beats_chance(self.scores, self.slices.classes)
+
+    def indices_at(self, positions: np.ndarray) -> np.ndarray:
+        return positions if self.indices is None else self.indices[positions]
+
+    def pick(self, whole: Scores) -> Scores:
+        """These samples' part of another model's scores on the whole past."""
+        return whole if self.indices is None else whole[self.indices]

@@ -1,0 +1,89 @@
+"""The past in a bounded number of strata, so that no work after training grows with it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from lightning_pastacc.core.data.slices import Slices
+from lightning_pastacc.core.evaluation.scores import Scores
+
+MAX_PAIRS = 512
+MAX_STRATA = 16384
+CHUNK = 2**18
+
+
+@dataclass(frozen=True, eq=False)
+class Strata:
+    """Samples of one class, one rival and one band of margin form a stratum.
+
+    Only the commonest (class, rival) pairs are told apart; the others have the rival `slices.classes`.
+    """
+
+    slices: Slices
+    order: np.ndarray  # the samples, stratum after stratum, shuffled within each
+    size: np.ndarray
+    label: np.ndarray
+    rival: np.ndarray
+    pair: np.ndarray
+    margin: np.ndarray  # the stratum's mean
+    nearer: np.ndarray  # the share of the samples that are nearer to the boundary
+    members: sparse.csr_array  # slices × strata: how many samples they share
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.margin > 0
+
+    @classmethod
+    def of(cls, scores: Scores, slices: Slices) -> "Strata":
+        keys = _pair_keys(scores, slices.classes)
+        bands = int(np.clip(MAX_STRATA // (2 * len(keys)), 6, 64))
+        ranks = np.unique(np.geomspace(min(8, len(scores)), len(scores), bands).astype(int))
+        edges = np.sort(np.abs(scores.margins))[ranks[:-1]]
+        width = 2 * len(ranks)
+
+        ids = np.empty(len(scores), np.min_scalar_type(len(keys) * width))
+        total = np.zeros(len(keys) * width)
+        for start in range(0, len(scores), CHUNK):  # in pieces, to keep the int64 temporaries small
+            part = scores[start : start + CHUNK]
+            band = edges.searchsorted(np.abs(part.margins))
+            band = np.where(part.right, len(ranks) + band, len(ranks) - 1 - band)
+            ids[start : start + CHUNK] = _pairs(part, keys, slices.classes) * width + band
+            total += np.bincount(ids[start : start + CHUNK], part.margins, len(total))
+
+        counts = (np.bincount(ids[span], minlength=len(total)) for span in slices.datasets.spans.values())
+        by_dataset = sparse.vstack([sparse.csr_array(count[None]) for count in counts])
+        size = np.asarray(by_dataset.sum(0)).ravel()
+        used = np.flatnonzero(size)
+        pair, band = np.divmod(used, width)
+        label, rival = np.divmod(keys[pair], slices.classes + 1)
+        by_class = sparse.csr_array((size[used], (label, np.arange(len(used)))), (slices.classes, len(used)))
+        members = sparse.vstack(
+            [sparse.csr_array(size[None, used]), by_class, by_dataset.tocsr()[:, used]], "csr", float
+        )
+        nearer = np.concatenate([ranks[::-1], ranks])[band] / len(scores)
+
+        order = np.arange(len(scores), dtype=np.min_scalar_type(len(scores)))
+        np.random.default_rng(0).shuffle(order)  # a systematic draw must not resonate with a period in the data
+        order = order[ids[order].argsort(kind="stable")]
+        return cls(slices, order, size[used], label, rival, pair, total[used] / size[used], nearer, members)
+
+
+def _pair_keys(scores: Scores, classes: int) -> np.ndarray:
+    """Ascending class × (classes + 1) + rival, for the commonest pairs and for each class's rest."""
+    some = scores[:: max(1, len(scores) // CHUNK) | 1]
+    keys, counts = np.unique(_keys(some.labels, some.rivals, classes), return_counts=True)
+    common = keys[np.argsort(-counts, kind="stable")[:MAX_PAIRS]]
+    return np.union1d(common, _keys(np.unique(scores.labels), classes, classes))
+
+
+def _pairs(scores: Scores, keys: np.ndarray, classes: int) -> np.ndarray:
+    own = _keys(scores.labels, scores.rivals, classes)
+    return keys.searchsorted(np.where(np.isin(own, keys), own, _keys(scores.labels, classes, classes)))
+
+
+def _keys(labels: np.ndarray, rivals: np.ndarray | int, classes: int) -> np.ndarray:
+    return labels.astype(np.int64) * (classes + 1) + rivals

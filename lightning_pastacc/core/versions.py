@@ -1,0 +1,322 @@
+"""The known models, kept true of today's past and checked against the live one."""
+
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lightning_pastacc.core.evaluation.evaluation import Evaluation
+from lightning_pastacc.core.evaluation.evaluator import Evaluator
+from lightning_pastacc.core.evaluation.outputs import OutputKind
+from lightning_pastacc.core.evaluation.reader import NotDifferentiable
+from lightning_pastacc.core.evaluation.replay import REPLAY, agree, replay_positions
+from lightning_pastacc.core.evaluation.revision import revised, shrunk, through_another_pipeline
+from lightning_pastacc.core.evaluation.scores import Scores
+from lightning_pastacc.core.history.state import State, Version
+from lightning_pastacc.core.methods.accumulating import Accumulation
+from lightning_pastacc.core.methods.gradients import Gradients
+from lightning_pastacc.core.models.weights import Weights
+from lightning_pastacc.core.process import DRAWING, REPLAYING, Process
+from lightning_pastacc.core.sampling.guide import Guide
+
+KEPT = 2 * REPLAY  # results by which a model that has had no full pass is recognised
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A model that is being measured, and what has been found of it so far."""
+
+    weights: Weights
+    kind: OutputKind | None = None
+    evaluation: Evaluation | None = None
+    gradients: Gradients | None = None
+    signature: str | None = None
+
+    @property
+    def evaluated(self) -> bool:
+        return self.evaluation is not None and self.evaluation.full
+
+    def few_results(self) -> Evaluation | None:
+        return None if self.evaluation is None else self.evaluation.thinned(KEPT)
+
+
+class Versions:
+    """A working copy of the state's versions, which it improves as it runs models. Use it inside `running`."""
+
+    def __init__(self, evaluator: Evaluator, process: Process, state: State) -> None:
+        self.evaluator = evaluator
+        self.model = evaluator.model
+        self.layout = evaluator.past.layout
+        self.process = process
+        self.known = dict(state.versions)
+        self.update = state.updates + 1
+        self.guide = state.history.guide(state.evaluated)
+        self.signature = self.model.signature()
+        self._replays: dict[tuple[str, Weights], bool] = {}
+
+    def __getitem__(self, id: str) -> Version:
+        return self.known[id]
+
+    def rng(self, stream: int) -> np.random.Generator:
+        return self.process.rng(self.update, stream, self.model.ranks)
+
+    # Following the data
+
+    def suspects(self) -> set[str]:
+        """The data sets that must be read whole before any stored result is used."""
+        evaluations = [version.evaluation for version in self.known.values()]
+        if any(evaluation.full and len(evaluation.spare) and not len(evaluation) for evaluation in evaluations):
+            return set(self.layout.sizes)  # the samples that they have lost may be back
+        return {name for evaluation in evaluations for name in shrunk(evaluation, self.layout)}
+
+    def follow_data(self, names: Collection[str]) -> None:
+        """Move all results to today's layout, reading these data sets for their labels and digests."""
+        any_kind = OutputKind(2, False, 0)  # margins are not used
+        today = {
+            name: self.evaluator.read(self.evaluator.live, any_kind, self.layout.indices([name]), "Past: changed data")
+            for name in self.layout.sizes
+            if name in names
+        }
+        self._revise(today)
+
+    def _revise(self, today: Mapping[str, Scores]) -> None:
+        # A model with a few results has too few to tell a new pipeline from edits, so its guide tells.
+        piped_for_guide = through_another_pipeline(self[self.guide].evaluation, today) if self.guide else set()
+        for id, version in self.known.items():
+            old = version.evaluation
+            if not today and list(old.layout.sizes.items()) == list(self.layout.sizes.items()):
+                continue
+            piped = through_another_pipeline(old, today) if old.full else piped_for_guide
+            new = revised(old, self.layout, today, piped)
+            lost_samples = len(new) != len(old) or len(new.spare) != len(old.spare)
+            self.known[id] = replace(version, evaluation=new, gradients=None if lost_samples else version.gradients)
+        if today:
+            self.evaluator.revised |= today.keys()
+            self.process.signatures.clear()
+            self._replays.clear()
+
+    def _follow_full_pass(self, today: Scores) -> None:
+        """A full pass has seen every sample, so it finds every change, and every sample that has come back."""
+        names = set()
+        for evaluation in (version.evaluation for version in self.known.values()):
+            now = today if evaluation.indices is None else today[evaluation.indices]
+            differing = np.flatnonzero(~evaluation.scores.same_samples(now))
+            names |= set(self.layout.names_of(evaluation.indices_at(differing)))
+            if evaluation.full and len(evaluation.spare):
+                names |= set(self.layout.names_of(evaluation.gaps()))
+        self._revise({name: today[self.layout.spans[name]] for name in names - self.evaluator.revised})
+
+    def fill(self, id: str, names: Collection[str] | None = None) -> None:
+        """Measure what a model has no result for, in these data sets or in all, if it can be run."""
+        gaps = self[id].evaluation.gaps(names)
+        if len(gaps) and self.stands_in(id):
+            version = self[id]
+            assert version.weights
+            kind = version.evaluation.kind
+            self.evaluator.use(version.weights)
+            self.evaluator.reader.check_repeatable(self.layout.names_of(gaps), kind)
+            scores = self.evaluator.read(version.weights, kind, gaps, "Past: new data")
+            self.known[id] = replace(version, evaluation=version.evaluation.with_results(gaps, scores))
+
+    # Telling models apart
+
+    def fits(self, id: str) -> bool:
+        weights = self[id].weights
+        return weights is not None and self.model.fits(weights)
+
+    def stands_in(self, id: str) -> bool:
+        """Whether a model's weights, loaded in the live one, still give its stored results."""
+        weights = self[id].weights
+        return weights is not None and self.fits(id) and self.behaves_as(id, weights)
+
+    def behaves_as(self, id: str, weights: Weights) -> bool:
+        """Whether the live model, with these weights, gives a known model's stored results in a replay."""
+        for (other_id, other), passed in self._replays.items():
+            if other_id == id and other.same_as(weights):
+                return passed
+        passed = self._replays[id, weights] = self._replay(id, weights)
+        if passed:
+            self.process.signatures[id] = self.signature
+        return passed
+
+    def _replay(self, id: str, weights: Weights) -> bool:
+        evaluation = self[id].evaluation
+        if not len(evaluation):
+            return self._is_vouched_for(id)
+        positions = replay_positions(evaluation.parts, self.rng(REPLAYING))
+        indices = evaluation.indices_at(positions)
+        now = self.evaluator.read(weights, evaluation.kind, indices)
+        stored = evaluation.scores[positions]
+        self.evaluator.require_same(stored, now, indices)
+        return self._agree(evaluation.kind, stored, self.evaluator.reader.as_last_seen(evaluation.kind), now)
+
+    def _is_vouched_for(self, id: str) -> bool:
+        """For a model that never ran a sample: whether the code is still that which its guide's results came from."""
+        evaluation = self[id].evaluation
+        never_ran = not (evaluation.full or len(evaluation.spare))
+        return never_ran and self.guide is not None and self.stands_in(self.guide)
+
+    def _agree(self, kind: OutputKind, stored: Scores, other_kind: OutputKind, now: Scores) -> bool:
+        epsilon = max(kind.epsilon, other_kind.epsilon)
+        return kind.classes == other_kind.classes and agree(stored, now, epsilon, self.model.device)
+
+    def shows(self, full: Evaluation, some: Evaluation) -> bool:
+        """Whether a full pass gave, but for rounding, the results that another evaluation holds."""
+        now = full.scores if some.indices is None else full.scores[some.indices]
+        return self._agree(some.kind, some.scores, full.kind, now)
+
+    def same_code(self, id: str) -> bool:
+        """Whether the live model seems to differ from a known one only in its weights. It replays only on doubt."""
+        weights = self[id].weights
+        if not (weights and weights.tensors and self.fits(id)):
+            return False
+        in_doubt = self.model.ranks.any(self.process.signatures.get(id) != self.signature)
+        return not in_doubt or self.stands_in(id)
+
+    def recognise(self, weights: Weights, preferred: Iterable[str]) -> str | None:
+        """The known model that has these weights and that the live one behaves as, by a replay."""
+        for id in self._with_fingerprint(weights, preferred):
+            if self.behaves_as(id, weights):
+                self.known[id] = replace(self[id], weights=self._stored(id, weights))
+                return id
+        return None
+
+    def identify(self, candidate: Candidate, preferred: Iterable[str]) -> str | None:
+        """The known model that a candidate is, by its full pass. One sample that flips makes it another."""
+        assert candidate.evaluation is not None
+        full = candidate.evaluation
+        for id in self._with_fingerprint(candidate.weights, preferred):
+            stored = self[id].evaluation
+            if not len(stored):
+                if self._is_vouched_for(id):
+                    return id
+            elif self.shows(full, stored):
+                now = full.scores.right if stored.indices is None else full.scores.right[stored.indices]
+                if not stored.full or np.array_equal(now, stored.scores.right):
+                    return id
+        return None
+
+    def _with_fingerprint(self, weights: Weights, preferred: Iterable[str]) -> list[str]:
+        ids = dict.fromkeys([*preferred, *reversed(self.known)])
+        return [id for id in ids if id in self.known and self[id].fingerprint == weights.fingerprint]
+
+    # Measuring
+
+    def inspect(self, candidate: Candidate, relatives: Iterable[str], names: list[str] | None = None) -> OutputKind:
+        """Find how to read a candidate's outputs: from a relative with the same code, or by checks on `names`."""
+        if candidate.kind is None:
+            candidate.signature = self.signature
+            if relative := next((id for id in relatives if self.same_code(id)), None):
+                candidate.kind = self[relative].evaluation.kind
+            else:
+                self.evaluator.use(candidate.weights)
+                kind = self.evaluator.reader.inspect()
+                candidate.kind = self.evaluator.reader.check_repeatable(names or list(self.layout.sizes)[:1], kind)
+        return candidate.kind
+
+    def read(self, candidate: Candidate, indices: np.ndarray, title: str = "") -> Scores:
+        """Run an inspected candidate on some samples. It keeps a few of the results."""
+        assert candidate.kind
+        scores = self.evaluator.read(candidate.weights, candidate.kind, indices, title)
+        kind = candidate.kind = self.evaluator.reader.as_last_seen(candidate.kind)
+        if candidate.evaluation is None or (not candidate.evaluated and len(scores) >= len(candidate.evaluation)):
+            candidate.evaluation = Evaluation(kind, self.layout, scores, indices.astype(np.int32)).thinned(KEPT)
+        return scores
+
+    def sample(self, candidate: Candidate) -> None:
+        """See that an inspected candidate has enough results for a replay, on every data set."""
+        assert candidate.kind
+        known = candidate.evaluation
+        if known is None or not (known.full or (len(known) >= REPLAY and all(known.parts.sizes.values()))):
+            indices = replay_positions(self.layout, self.rng(REPLAYING)).astype(np.int32)
+            scores = self.read(candidate, indices)
+            candidate.evaluation = Evaluation(candidate.kind, self.layout, scores, indices)
+
+    def evaluate(self, candidate: Candidate) -> Evaluation:
+        """Give an inspected candidate its full pass, unless it has had it."""
+        assert candidate.kind
+        if not candidate.evaluated:
+            scores = self._pass_with_gradients(candidate) or self.evaluator.read(
+                candidate.weights, candidate.kind, self.layout.indices(), "Past: full pass"
+            )
+            candidate.kind = self.evaluator.reader.as_last_seen(candidate.kind)
+            candidate.evaluation = Evaluation(candidate.kind, self.layout, scores, indices=None, full=True)
+            self._follow_full_pass(scores)
+        assert candidate.evaluation is not None
+        return candidate.evaluation
+
+    def _pass_with_gradients(self, candidate: Candidate) -> Scores | None:
+        """The paper's GradSum runs every sample, so it can be the full pass, if the labels are known beforehand."""
+        assert candidate.kind
+        method = self.process.method
+        is_live = candidate.weights.same_as(self.evaluator.live)
+        if not (method.differentiates_all and is_live and self.evaluator.trainable and self.guide):
+            return None
+        known = self[self.guide].evaluation
+        guide = Guide.of(known, self.layout.sizes, known.kind.classes)
+        if len(guide) < self.layout.total:
+            return None
+        with suppress(NotDifferentiable):
+            accumulation = Accumulation(self.evaluator, method, candidate.weights, candidate.kind, guide)
+            gradients, _, scores = accumulation.extend(None, self.rng(DRAWING))
+            candidate.gradients = gradients if np.array_equal(scores.labels, guide.scores.labels) else None
+            return scores
+        return None
+
+    def add(self, id: str, candidate: Candidate) -> None:
+        """Keep a candidate that has just been run, as a new model or with more results for a known one."""
+        assert candidate.kind
+        known = self.known.get(id)
+        none = Evaluation.empty(candidate.kind, self.layout)
+        evaluation = none if candidate.evaluation is None else candidate.evaluation
+        gradients = candidate.gradients or (known.gradients if known else None)
+        weights = self._stored(id, candidate.weights)
+        self.known[id] = Version(id, weights.fingerprint, evaluation, weights, gradients)
+        self._replays = {key: passed for key, passed in self._replays.items() if key[0] != id}
+        self._replays[id, weights] = True
+        self.process.signatures[id] = self.signature
+
+    def _stored(self, id: str, weights: Weights) -> Weights:
+        """The known model's own copy of these weights if it has one, so that they are held and written once."""
+        own = self[id].weights if id in self.known else None
+        return own if own and own.same_as(weights) else weights
+
+    def rerun(self, id: str, changed: int = 0) -> None:
+        """Give a full pass to a known model that stands in. `changed` is noted in its evaluation."""
+        version = self[id]
+        assert version.weights
+        candidate = Candidate(version.weights, version.evaluation.kind)
+        candidate.evaluation = replace(self.evaluate(candidate), changed=changed)
+        self.add(id, candidate)
+
+    # GradSum
+
+    def gradients(self, id: str, guide: Guide) -> Gradients | None:
+        """A model's GradSum, if it is this method's and stands for the guide's samples."""
+        gradients = self[id].gradients
+        serves = gradients and gradients.serves(self.process.method.recipe, guide, ())
+        return gradients if gradients and serves and gradients.datasets == guide.sizes else None
+
+    def take_gradients(self, id: str, guide: Guide, parameters: Collection[str]) -> None:
+        """Bring a model's GradSum up to date for the guide's samples and these parameters, if it can be taken."""
+        version = self[id]
+        method = self.process.method
+        old = version.gradients
+        if old and not old.serves(method.recipe, guide, parameters):
+            old = None
+        if old and old.datasets == guide.sizes:
+            return
+        same_layers = version.weights is not None and version.weights.shapes == self.evaluator.live.shapes
+        if not (same_layers and self.evaluator.trainable and id not in self.process.no_gradients):
+            return
+        if self.stands_in(id):
+            assert version.weights
+            accumulation = Accumulation(self.evaluator, method, version.weights, version.evaluation.kind, guide)
+            try:
+                gradients, positions, scores = accumulation.extend(old, self.rng(DRAWING))
+            except NotDifferentiable as error:
+                self.process.no_gradients[id] = str(error)
+                return
+            self.evaluator.require_same(guide.scores[positions], scores, guide.indices_at(positions))
+            self.known[id] = replace(version, gradients=gradients)
