@@ -1,4 +1,4 @@
-"""No Trainer: judge several candidates against one baseline. Runs offline: python examples/choose_checkpoint.py"""
+"""No Trainer: judge several candidates against one model. Runs offline: python examples/choose_checkpoint.py"""
 
 from copy import deepcopy
 

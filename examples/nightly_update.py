@@ -11,10 +11,9 @@ from pathlib import Path
 import lightning as L
 import torch
 from quickstart import QUIET, DigitRows, Digits, deployed_model
-from safetensors.torch import load_file
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_pastacc import Gate, PastAccuracyMonitor, Probe
+from lightning_pastacc import Gate, PastAccuracyMonitor, Probe, load_adopted
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("dirpath", type=Path)
@@ -35,8 +34,7 @@ for earlier in range(day):  # the folder holds results, not data: each day names
     monitor.add_past(DigitRows(540 + 60 * earlier, 560 + 60 * earlier), f"day {earlier + 1}")
 
 if day:
-    model = Digits()
-    model.load_state_dict(load_file(args.dirpath / "adopted.safetensors"))
+    model = load_adopted(Digits(), args.dirpath)
 else:
     model = deployed_model()
     monitor.prepare(model)  # in idle time, so that the first update waits for no full pass

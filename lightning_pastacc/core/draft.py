@@ -32,7 +32,7 @@ def blank_report(process: Process, state: State, origin: Origin, weights: Weight
 
 def origin_of(history: History) -> Origin:
     if history.origin is None:
-        raise RuntimeError("There is no baseline yet. Call prepare(model) with the model from before the update.")
+        raise RuntimeError("No model is known yet. Call prepare(model) with the model from before the update.")
     return history.origin
 
 

@@ -4,7 +4,6 @@ import os
 import warnings
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -94,8 +93,10 @@ class Operator(RuleBasedStateMachine):
         records = self.monitor.history
         with self.failing(trouble, when):
             report = self.monitor.verify(self.model)
-            # Asked again, it gives the update's record, whose figures are about the past of that time.
-            self.judged(replace(report, estimated=None, actual=None) if report in records else report, model)
+            if report not in records:
+                self.judged(report, model)
+            elif report.verdict == "adopt":  # asked again, it gives the update's record
+                assert torch.equal(model.predictions(self.past), self.adoptions[-1].predictions(self.past)), "5"
 
     # What changes behind the monitor's back
 
