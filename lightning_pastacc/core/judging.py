@@ -215,8 +215,9 @@ class Judge:
         elif evaluation.changed:
             report = report.noting(f"{evaluation.changed:,} samples were edited or appended, which is nobody's loss.")
         if left_out:
-            why = "they came after the update, or " if self.only else ""
-            report = report.noting(f"{left_out:,} samples had no vote: {why}the earlier model cannot score them.")
+            came_later = replace(self.electorate, only=None).names(evaluation) != self.electorate.names(evaluation)
+            why = "they came after the update" if came_later else "the earlier model cannot score them"
+            report = report.noting(f"{left_out:,} samples had no vote: {why}.")
         return report
 
     def _unpublished(self) -> str:
