@@ -229,7 +229,7 @@ class Judge:
     def _ids(self, indices: np.ndarray) -> dict[str, list[int]]:
         """At most `MAX_BROKEN_IDS`, evenly spaced, so that the history stays small."""
         some = indices[:: 1 + max(0, len(indices) - 1) // MAX_BROKEN_IDS]
-        return {name: source.ids(rows) for name, source, rows in self.versions.evaluator.past.split(some)}
+        return {name: source.ids(rows).tolist() for name, source, rows in self.versions.evaluator.past.split(some)}
 
 
 def _with_effect(report: Report, effect: Effect | None) -> Report:

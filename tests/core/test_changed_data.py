@@ -100,6 +100,9 @@ def test_retiring_a_data_set_and_adding_it_again_forgives_nothing():
 
 ITEMS = [
     lambda n: (torch.tensor([n, 1.0]), 0),
+    lambda n: (torch.arange(200.0).index_fill(0, torch.tensor(150), n), 0),
+    lambda n: (torch.tensor([1, n, 3], dtype=torch.uint8), 0),
+    lambda n: (torch.ones(8) - 2 * (torch.tensor(n) >> torch.arange(8) & 1), 0),
     lambda n: {"input_ids": [1, n], "labels": 0},
     lambda n: (f"text {n}", 0),
     lambda n: (np.full(3, n), 0),

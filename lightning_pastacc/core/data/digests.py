@@ -12,13 +12,20 @@ from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 UNKNOWN = 0  # stands for a digest that was not taken; no sample has it
+NARROW = 512  # bytes, up to which a product with `KEYS` is quicker than a call for each sample
+KEYS = np.array([xxh3_64_intdigest(b"", seed) | 1 for seed in range(NARROW + 1)], np.uint64)
 
 
 def batch_digests(batch: Any, size: int) -> np.ndarray:
     """Digest each sample of a batch that `default_collate` has stacked. This is far quicker than item by item."""
-    digests = [0] * size
+    digests = np.zeros(size, np.uint64)
     for column in _columns(batch):
-        digests = list(map(xxh3_64_intdigest, column, digests))
+        if isinstance(column, np.ndarray) and column.shape[1] <= NARROW:  # multiply-shift hashing
+            words = column if column.shape[1] % 4 else column.view(np.uint32)
+            own = words @ KEYS[: words.shape[1]]
+        else:
+            own = np.fromiter(map(xxh3_64_intdigest, column), np.uint64, size)
+        digests = (digests + own + 1) * KEYS[-1]
     return _shortened(digests)
 
 
@@ -31,11 +38,11 @@ def item_digests(items: Any, size: int) -> np.ndarray:
         hasher = xxh3_64()
         _feed(hasher, item)
         digests.append(hasher.intdigest())
-    return _shortened(digests)
+    return _shortened(np.array(digests, np.uint64))
 
 
-def _shortened(digests: list[int]) -> np.ndarray:
-    return np.array(digests, np.uint64).astype(np.uint32).clip(UNKNOWN + 1)
+def _shortened(digests: np.ndarray) -> np.ndarray:
+    return (digests >> 32).astype(np.uint32).clip(UNKNOWN + 1)
 
 
 def _columns(batch: Any) -> Iterator[Any]:

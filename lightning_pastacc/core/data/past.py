@@ -65,7 +65,7 @@ class Past(Dataset):
         parts = [(source, rows) for _, source, rows in self.split(indices)]
         collate = parts[0][0].collate
         if collate is default_collate and all(type(source.dataset) is TensorDataset for source, _ in parts):
-            columns = zip(*(source.dataset[torch.tensor(source.ids(rows))] for source, rows in parts))
+            columns = zip(*(source.dataset[torch.from_numpy(source.ids(rows))] for source, rows in parts))
             batch = [torch.cat(column) if len(parts) > 1 else column[0] for column in columns]
             return batch, batch_digests(batch, len(indices))
         pieces = [source.items(rows) for source, rows in parts]

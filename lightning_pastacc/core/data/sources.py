@@ -66,14 +66,15 @@ class Source:
             return self
         return Source.of(self.dataset if self.loader is None else self.loader)
 
-    def ids(self, rows: np.ndarray) -> list[int]:
+    def ids(self, rows: np.ndarray) -> np.ndarray:
         """The data set's own indices of these rows."""
-        return (rows if self.subset is None else self.subset[rows]).tolist()
+        return (rows if self.subset is None else self.subset[rows]).astype(np.int64)
 
     def items(self, rows: np.ndarray) -> list[Any]:
+        ids = self.ids(rows).tolist()
         if getattr(self.dataset, "__getitems__", None):
-            return self.dataset.__getitems__(self.ids(rows))
-        return [self.dataset[i] for i in self.ids(rows)]
+            return self.dataset.__getitems__(ids)
+        return [self.dataset[i] for i in ids]
 
     @cached_property
     def layout(self) -> tuple[Any, ...]:
@@ -89,7 +90,7 @@ class Source:
             return False
         if self.dataset is other.dataset:
             rows = np.arange(len(self))
-            return self.ids(rows) == other.ids(rows)
+            return np.array_equal(self.ids(rows), other.ids(rows))
         rest = ((self._leaves(row), other._leaves(row)) for row in range(1, len(self)))
         return all(_same(a, b) for a, b in chain([(self._first, other._first)], rest))
 
