@@ -5,6 +5,7 @@ import subprocess
 import sys
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import torch
@@ -70,7 +71,15 @@ class Steps:
     def __init__(self, net=None, lr=0.2):
         super().__init__()
         self.net, self.lr = network() if net is None else net, lr
-        self.evaluated = 0
+        self.counter = SimpleNamespace(samples=0)  # the monitor puts a plain attribute back after its passes
+
+    @property
+    def evaluated(self):
+        return self.counter.samples
+
+    @evaluated.setter
+    def evaluated(self, samples):
+        self.counter.samples = samples
 
     def forward(self, x):
         self.evaluated += 0 if self.training else len(x)

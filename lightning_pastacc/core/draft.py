@@ -5,6 +5,7 @@ from dataclasses import replace
 from time import perf_counter
 
 from lightning_pastacc.core.comparison import CannotCompare, Comparison, Electorate, steering
+from lightning_pastacc.core.evaluation.backward import NotDifferentiable
 from lightning_pastacc.core.history.events import History, Origin, Prepared, Started, Updated
 from lightning_pastacc.core.history.joining import on_other_samples
 from lightning_pastacc.core.history.state import State
@@ -150,6 +151,7 @@ class Draft:
             guide = judge.voters(source)
             if len(guide):
                 _ = guide.strata, self.gate and guide.beats_chance, versions[source].evaluation.accuracies
+                _ = versions[source].evaluation.unlabelled
             if len(guide) and model == origin.before:
                 versions.take_gradients(
                     source, guide, versions.evaluator.trainable if parameters is None else parameters
@@ -181,7 +183,11 @@ class Draft:
             kind = versions[model].evaluation.kind
             return Rerun(versions.evaluator, method.objective, kind, guide) if versions.stands_in(model) else None
 
-        self._state = replace(self._state, calibrations=method.refit(calibrations, guide, rerun))
+        try:
+            calibrations = method.refit(calibrations, guide, rerun)
+        except NotDifferentiable:  # the earlier updates cannot be brought to today's past, so it learns anew
+            calibrations = {}
+        self._state = replace(self._state, calibrations=calibrations)
 
     # After an update
 
@@ -251,7 +257,7 @@ class Draft:
             return blank
         results = estimate.results
         same_past = results is not None and results.layout == candidate.evaluation.layout
-        same_model = results is None or (same_past and self.versions.shows(candidate.evaluation, results))
+        same_model = results is None or (same_past and self.versions.shows(candidate, results))
         return replace(estimate.report, update=blank.update) if same_model else blank
 
     def _complete(self, update: Updated, candidate: Candidate) -> Updated:

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from lightning_pastacc.core.data.past import Past, PastData
-from lightning_pastacc.core.evaluation.outputs import Predict, default_predict
+from lightning_pastacc.core.evaluation.predict import Predict, default_predict
 from lightning_pastacc.core.gate import Gate
 from lightning_pastacc.core.history.ledger import Ledger
 from lightning_pastacc.core.methods.choices import method_of
@@ -34,8 +34,8 @@ class PastAccuracy:
     Args:
         past: The test data: a map-style Dataset, a DataLoader, or a mapping of names to either.
         method: "probe", "boundary" or "gradsum", or an instance such as `Probe(budget=500)`.
-        predict: `predict(model, batch)`, which returns (logits, targets). The default reads `(x, y)` batches, and
-            dict batches with `labels`.
+        predict: `predict(model, batch)`, which returns (logits, targets). The default reads `(x, y, ...)` batches,
+            and dict batches with `labels` or `label`.
         gate: The limits by which an update is adopted or rejected.
         dirpath: A folder in which results, history and the adopted weights last. By default they stay in memory.
         seed: What the draws derive from. The global generators are not touched.
@@ -140,7 +140,10 @@ class PastAccuracy:
                     f"The stored past has the data sets {omitted}, which were not given. Pass them again, "
                     f"or retire each with remove_past({omitted[0]!r})."
                 )
-            with closing(Session(self.process, self.past, self.ledger, live)) as session:
+            with (
+                live.placed(self.ledger.state.placement),
+                closing(Session(self.process, self.past, self.ledger, live)) as session,
+            ):
                 yield session
 
     def _require_past(self) -> None:

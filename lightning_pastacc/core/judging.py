@@ -71,7 +71,10 @@ class Judge:
             decide = partial(self._decide, comparison.reference)
             return Finding(*comparison.probe(guide, shifts, method.budget, rng, decide))
 
+        probabilities = self.versions.inspect(self.candidate, self.origin).probabilities
         findings = self._find(probe)
+        if probabilities != self.versions.inspect(self.candidate, self.origin).probabilities:
+            findings = self._find(probe)  # its outputs have turned out to be logits
         own = findings[self.origin.before].outcome
         samples = sum(finding.outcome.samples for finding in findings.values() if finding.outcome)
         report = replace(report, estimated=own.totals.change() if own else None, samples=samples)
@@ -207,7 +210,7 @@ class Judge:
     def _with_samples(self, report: Report, voters: int) -> Report:
         """The report with the data sets that voted, and the samples that changed or had no vote."""
         evaluation = self.versions[self.origin.before].evaluation
-        left_out = self.versions.layout.total - voters
+        left_out = self.versions.layout.total - evaluation.unlabelled - voters
         joined = self.joined([*self.origin, self.adopted])
         report = replace(report, joined=joined, changed_samples=evaluation.changed, left_out=left_out)
         if evaluation.changed >= self.versions.layout.total:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
-from lightning_pastacc.core.evaluation.outputs import Predict
+from lightning_pastacc.core.evaluation.predict import Predict
 from lightning_pastacc.core.gate import Gate
 from lightning_pastacc.core.history.events import Origin
 from lightning_pastacc.core.methods.method import Method

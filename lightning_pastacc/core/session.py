@@ -9,9 +9,10 @@ import numpy as np
 
 from lightning_pastacc.core.data.past import Past
 from lightning_pastacc.core.draft import Draft, blank_report, origin_of
+from lightning_pastacc.core.evaluation.checks import output_kind, spread
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
-from lightning_pastacc.core.evaluation.reader import Reader, spread
+from lightning_pastacc.core.evaluation.reader import Reader
 from lightning_pastacc.core.evaluation.revision import DataChanged
 from lightning_pastacc.core.history.events import Origin, Updated
 from lightning_pastacc.core.history.joining import on_another_model
@@ -38,6 +39,7 @@ class Session:
         self.past = past
         self.ledger = ledger
         self.model = model
+        self.swaps_weights = False  # whether its owner tests it with other weights than it holds
         self.evaluator = Evaluator(Reader(past, model, process.predict))
 
     @property
@@ -52,7 +54,7 @@ class Session:
         return self.evaluator.snapshot()
 
     def close(self) -> None:
-        self.evaluator.reader.loader.close()
+        self.evaluator.reader.loader.workers.close()
 
     def amend(self, **counters: Any) -> None:
         """Change the state's counters in memory. The next commit stores them."""
@@ -62,9 +64,10 @@ class Session:
         """Refuse a past or a model that cannot be measured, without measuring it."""
         reader = self.evaluator.reader
         layout = self.past.layout
-        with self.model.evaluating():
-            kind = reader.inspect()
-            reader.check_repeatable(list(layout.sizes), kind)
+        weights = self.snapshot()
+        with self.evaluator.running():
+            self.evaluator.use(weights)
+            kind = output_kind(reader, list(layout.sizes))
             some = np.concatenate([spread(span) for span in layout.spans.values()])
             Evaluation(kind, layout, reader.read(some, kind), some).require_scorable()
 
@@ -173,6 +176,9 @@ class Session:
             why = "It was not rolled back: the earlier weights do not fit this model, or no longer give their results."
         else:
             self.evaluator.restore(weights)
+            if self.swaps_weights:
+                as_before = False
+                why = "The earlier weights are back in the model, but not in what swaps others in for evaluation."
         return replace(update.report, rolled_back=as_before).noting("" if as_before else why)
 
     def _step(self, work: Callable[[Draft], T], state: State | None = None) -> tuple[State, T]:

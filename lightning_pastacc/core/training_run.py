@@ -32,20 +32,31 @@ class TrainingRun:
     """Make it when training starts, and call `finish` when it ends.
 
     `step` is always the framework's count of optimiser steps. `saved` is what `checkpoint` gave for the checkpoint
-    that this fit starts from.
+    that this fit starts from. `start` is the weights that evaluation runs, if they are not the model's own.
     """
 
-    def __init__(self, session: Session, verify_every: int, step: int, saved: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        verify_every: int,
+        step: int,
+        saved: Mapping[str, Any] | None,
+        start: Weights | None = None,
+    ) -> None:
         clock = perf_counter()
         self.session = session
         self.verify_every = verify_every
+        self._paired = verify_every != 1 and session.process.method.probes
         self.token = session.model.ranks.broadcast(uuid4().hex)
         self.step_offset = session.state.steps - step  # from the framework's count to ours, over all fits
-        self.start = session.snapshot()
+        own = session.snapshot()
+        self.start = start or own
+        self._saw_start = start is not None or saved is not None
+        self._deployed = session.state.deployed_weights(bool(session.gate))
         interrupted = saved is not None and self._resume(saved)
         self._mark(ended=False)
         if not (interrupted and self._origin_stands()):
-            session.begin(self.start, paired=verify_every != 1 and session.process.method.probes)
+            session.begin(self.start, self._paired)
         self.start = session.state.versions[session.origin.start].weights or self.start  # held once, not twice
         self.prepare_seconds = perf_counter() - clock
 
@@ -101,12 +112,25 @@ class TrainingRun:
         clock = perf_counter()
         return self.session.estimate(Candidate(self.session.snapshot()), clock, during_training=True)
 
-    def finish(self, step: int, listeners: Mapping[str, Callable[[Report], Any]]) -> Report:
-        """Estimate the update and tell the `listeners`, which have names for their errors. Then conclude it."""
+    def finish(
+        self,
+        step: int,
+        listeners: Mapping[str, Callable[[Report], Any]],
+        evaluated: Callable[[], Weights | None] = lambda: None,
+    ) -> Report:
+        """Estimate the update and tell the `listeners`, which have names for their errors. Then conclude it.
+
+        `evaluated` gives the weights that evaluation runs, if they are not the model's own.
+        """
         clock = perf_counter()
         session = self.session
         candidate = Candidate(session.snapshot())
+        measurable = False
         with contained("The estimate") as trouble:
+            if swapped_in := evaluated():
+                candidate = Candidate(swapped_in)
+                self._count_from_swapped_weights()
+            measurable = True
             report = session.estimate(candidate, clock)
         if trouble:
             report = session.unmeasured(candidate.weights, trouble[0])
@@ -118,10 +142,19 @@ class TrainingRun:
         self._mark(ended=True)
         session.amend(steps=self.step_offset + step)
         if session.state.updates < report.update:  # a listener may have verified it
-            self._conclude(report, candidate)
+            session.snapshot()  # or have changed the model
+            self._conclude(report, candidate, measurable)
         return session.state.reports[-1]
 
-    def _conclude(self, report: Report, candidate: Candidate) -> None:
+    def _count_from_swapped_weights(self) -> None:
+        """The model's own weights are never tested. Unless the start's others were seen, count from the deployed."""
+        session = self.session
+        session.swaps_weights = True
+        deployed = self._deployed
+        if deployed and not (self._saw_start or deployed.same_as(self.start)) and session.model.fits(deployed):
+            session.begin(deployed, self._paired)
+
+    def _conclude(self, report: Report, candidate: Candidate, measurable: bool) -> None:
         """Record the update, and run the full pass if it is due. A rollback waits for an exact result that follows."""
         session = self.session
         state = session.state
@@ -129,6 +162,7 @@ class TrainingRun:
         # A model with new layers is likely to get others again, and then only a full pass can stand for it.
         new_layers = before.weights is not None and candidate.weights.shapes != before.weights.shapes
         due = state.history.due(report.update, self.verify_every) or (self.verify_every > 0 and new_layers)
+        due &= measurable
         exact_follows = due and before.evaluation.full
         pass_follows = exact_follows or (due and report.verdict != "reject")
         if candidate.evaluation is not None and not pass_follows:

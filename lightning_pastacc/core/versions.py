@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lightning_pastacc.core.evaluation.backward import NotDifferentiable
+from lightning_pastacc.core.evaluation.checks import checked_outputs, output_kind
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
 from lightning_pastacc.core.evaluation.outputs import OutputKind
-from lightning_pastacc.core.evaluation.reader import NotDifferentiable
-from lightning_pastacc.core.evaluation.replay import REPLAY, agree, replay_positions
+from lightning_pastacc.core.evaluation.replay import REPLAY, replay_positions
 from lightning_pastacc.core.evaluation.revision import revised, shrunk, through_another_pipeline
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.history.state import State, Version
@@ -115,7 +116,8 @@ class Versions:
             assert version.weights
             kind = version.evaluation.kind
             self.evaluator.use(version.weights)
-            self.evaluator.reader.check_repeatable(self.layout.names_of(gaps), kind)
+            for name in self.layout.names_of(gaps):
+                checked_outputs(self.evaluator.reader, name)
             scores = self.evaluator.read(version.weights, kind, gaps, "Past: new data")
             self.known[id] = replace(version, evaluation=version.evaluation.with_results(gaps, scores))
 
@@ -146,10 +148,11 @@ class Versions:
             return self._is_vouched_for(id)
         positions = replay_positions(evaluation.parts, self.rng(REPLAYING))
         indices = evaluation.indices_at(positions)
-        now = self.evaluator.read(weights, evaluation.kind, indices)
-        stored = evaluation.scores[positions]
-        self.evaluator.require_same(stored, now, indices)
-        return self._agree(evaluation.kind, stored, self.evaluator.reader.as_last_seen(evaluation.kind), now)
+        stored = evaluation.at(positions)
+        scores = self.evaluator.read(weights, evaluation.kind, indices)
+        self.evaluator.require_same(stored.scores, scores, indices)
+        now = replace(stored, kind=self.evaluator.reader.as_last_seen(evaluation.kind), scores=scores)
+        return self.evaluator.gives(weights, stored, now)
 
     def _is_vouched_for(self, id: str) -> bool:
         """For a model that never ran a sample: whether the code is still that which its guide's results came from."""
@@ -157,14 +160,12 @@ class Versions:
         never_ran = not (evaluation.full or len(evaluation.spare))
         return never_ran and self.guide is not None and self.stands_in(self.guide)
 
-    def _agree(self, kind: OutputKind, stored: Scores, other_kind: OutputKind, now: Scores) -> bool:
-        epsilon = max(kind.epsilon, other_kind.epsilon)
-        return kind.classes == other_kind.classes and agree(stored, now, epsilon, self.model.device)
-
-    def shows(self, full: Evaluation, some: Evaluation) -> bool:
-        """Whether a full pass gave, but for rounding, the results that another evaluation holds."""
-        now = full.scores if some.indices is None else full.scores[some.indices]
-        return self._agree(some.kind, some.scores, full.kind, now)
+    def shows(self, candidate: Candidate, some: Evaluation) -> bool:
+        """Whether a candidate's full pass gave, but for rounding, the results that another evaluation holds."""
+        full = candidate.evaluation
+        assert full is not None
+        now = full if some.indices is None else full.at(some.indices)
+        return self.evaluator.gives(candidate.weights, some, now)
 
     def same_code(self, id: str) -> bool:
         """Whether the live model seems to differ from a known one only in its weights. It replays only on doubt."""
@@ -191,7 +192,7 @@ class Versions:
             if not len(stored):
                 if self._is_vouched_for(id):
                     return id
-            elif self.shows(full, stored):
+            elif self.shows(candidate, stored):
                 now = full.scores.right if stored.indices is None else full.scores.right[stored.indices]
                 if not stored.full or np.array_equal(now, stored.scores.right):
                     return id
@@ -211,15 +212,16 @@ class Versions:
                 candidate.kind = self[relative].evaluation.kind
             else:
                 self.evaluator.use(candidate.weights)
-                kind = self.evaluator.reader.inspect()
-                candidate.kind = self.evaluator.reader.check_repeatable(names or list(self.layout.sizes)[:1], kind)
+                candidate.kind = output_kind(self.evaluator.reader, names or list(self.layout.sizes)[:1])
         return candidate.kind
 
     def read(self, candidate: Candidate, indices: np.ndarray, title: str = "") -> Scores:
         """Run an inspected candidate on some samples. It keeps a few of the results."""
         assert candidate.kind
         scores = self.evaluator.read(candidate.weights, candidate.kind, indices, title)
-        kind = candidate.kind = self.evaluator.reader.as_last_seen(candidate.kind)
+        kind = self._correct_kind(candidate)
+        if kind is None:
+            return self.read(candidate, indices, title)
         if candidate.evaluation is None or (not candidate.evaluated and len(scores) >= len(candidate.evaluation)):
             candidate.evaluation = Evaluation(kind, self.layout, scores, indices.astype(np.int32)).thinned(KEPT)
         return scores
@@ -240,11 +242,24 @@ class Versions:
             scores = self._pass_with_gradients(candidate) or self.evaluator.read(
                 candidate.weights, candidate.kind, self.layout.indices(), "Past: full pass"
             )
-            candidate.kind = self.evaluator.reader.as_last_seen(candidate.kind)
-            candidate.evaluation = Evaluation(candidate.kind, self.layout, scores, indices=None, full=True)
+            kind = self._correct_kind(candidate)
+            if kind is None:
+                return self.evaluate(candidate)
+            candidate.evaluation = Evaluation(kind, self.layout, scores, indices=None, full=True)
             self._follow_full_pass(scores)
         assert candidate.evaluation is not None
         return candidate.evaluation
+
+    def _correct_kind(self, candidate: Candidate) -> OutputKind | None:
+        """Its kind after a read, or `None` if what were taken for probabilities are logits and must be read again."""
+        assert candidate.kind
+        was = candidate.kind
+        candidate.kind = self.evaluator.reader.as_last_seen(was)
+        if candidate.kind.probabilities == was.probabilities:
+            return candidate.kind
+        candidate.evaluation = None
+        candidate.gradients = None
+        return None
 
     def _pass_with_gradients(self, candidate: Candidate) -> Scores | None:
         """The paper's GradSum runs every sample, so it can be the full pass, if the labels are known beforehand."""

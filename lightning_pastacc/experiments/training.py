@@ -15,7 +15,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from lightning_pastacc.core.evaluation.outputs import as_logits, check_shapes, default_predict
+from lightning_pastacc.core.evaluation.outputs import as_logits, check_shapes
+from lightning_pastacc.core.evaluation.predict import default_predict
 from lightning_pastacc.core.models.module import ModuleModel
 from lightning_pastacc.experiments.models import Classifier
 from lightning_pastacc.plugin.logs import Logs

@@ -5,7 +5,10 @@ Classes are matched by name, which serves the `lightning.pytorch` and `pytorch_l
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+
+from torch.utils._pytree import tree_leaves
 
 from lightning_pastacc.plugin.namespaces import LightningModule, Trainer
 
@@ -20,7 +23,7 @@ def is_a(value: Any, *names: str) -> bool:
 def overrides(value: Any, hook: str) -> bool:
     """Whether the user's class defines a hook. Lightning's own `is_overridden` knows only one namespace."""
     owner = next((cls for cls in type(value).__mro__ if hook in vars(cls)), None)
-    return owner is not None and owner.__name__ not in ("ModelHooks", "DataHooks")
+    return owner is not None and owner.__name__ not in ("ModelHooks", "DataHooks", "Callback")
 
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
@@ -52,6 +55,34 @@ def after_own_train_end(module: LightningModule, work: Callable[[], None]) -> No
 def is_spawned(trainer: Trainer) -> bool:
     """Whether this fit runs in workers that return no callback state. Only their launcher's class shows it."""
     return hasattr(trainer.strategy.launcher, "get_extra_results")
+
+
+def forks(trainer: Trainer) -> bool:
+    """Whether its processes are forked, as by `ddp_fork` and `ddp_notebook`. Only their launcher knows."""
+    return getattr(trainer.strategy.launcher, "_start_method", "") == "fork"
+
+
+def training_batch_size(trainer: Trainer) -> int | None:
+    """The smallest among the training loaders that state one. They may be nested in lists and dicts."""
+    samplers = (getattr(loader, "batch_sampler", None) for loader in tree_leaves(trainer.train_dataloader))
+    return min(filter(None, (getattr(sampler, "batch_size", None) for sampler in samplers)), default=None)
+
+
+@contextmanager
+def with_some_trainer(module: Any) -> Iterator[None]:
+    """Let a mode hook call `super()`, which asks the Trainer for the model, on a module that no Trainer runs."""
+    own = module._trainer
+    if own is None or own.lightning_module is not module:
+        module._trainer = SimpleNamespace(model=module)
+    try:
+        yield
+    finally:
+        module._trainer = own
+
+
+def wandb_name(logger: Any, name: str) -> str:
+    """A metric's name with the WandbLogger's `prefix`, which it keeps to itself."""
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}{name}" if logger._prefix else name
 
 
 def training_is_over(trainer: Trainer) -> bool:

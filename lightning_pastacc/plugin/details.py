@@ -1,7 +1,7 @@
 """The long table: estimated beside actual for the whole past, each class and each data set."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,19 @@ def detail_rows(report: Report) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def append_details(loggers: Sequence[Any], name: str, rows: list[dict[str, Any]]) -> None:
-    """In the folder of each logger that has a local one."""
-    for folder in {str(logger.log_dir or logger.save_dir or "") for logger in loggers}:
-        if folder and "://" not in folder:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            with (Path(folder) / name).open("a", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, COLUMNS)
-                if not file.tell():
-                    writer.writeheader()
-                writer.writerows(rows)
+def local_folder(logger: Any) -> Path | None:
+    """The folder of a logger's run, if it has a local one. All runs share a `save_dir`, so it is one below that."""
+    root = logger.log_dir or logger.save_dir
+    if not root or "://" in str(root):
+        return None
+    below = [] if logger.log_dir else [str(part) for part in (logger.name, logger.version) if part is not None]
+    return Path(root, *below)
+
+
+def append_details(path: Path, rows: list[dict[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, COLUMNS)
+        if not file.tell():
+            writer.writeheader()
+        writer.writerows(rows)

@@ -1,5 +1,6 @@
 """The engine's `Ranks` on torch.distributed."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from torch import Tensor
 from lightning_pastacc.core.models.ranks import Ranks
 
 T = TypeVar("T")
+PIECE = 2**24  # elements that are on the device at a time
 
 
 class OtherRankFailed(RuntimeError):
@@ -27,15 +29,21 @@ class ProcessGroup(Ranks):
         self.lockstep = lockstep
 
     def sum(self, tensor: Tensor) -> None:
-        for piece in tensor.view(-1).split(2**24):  # a large GradSum need not fit on the device
+        for piece in tensor.view(-1).split(PIECE):
             moved = piece.to(self.device)
             dist.all_reduce(moved)
             piece.copy_(moved)
 
     def broadcast(self, value: T) -> T:
-        box = [value]
-        dist.broadcast_object_list(box, src=0, device=self.device)
-        return value if self.rank == 0 else box[0]
+        content = bytearray(pickle.dumps(value)) if self.rank == 0 else bytearray()
+        size = torch.tensor([len(content)], device=self.device)
+        dist.broadcast(size, src=0)
+        content = content or bytearray(int(size))
+        for piece in torch.frombuffer(content, dtype=torch.uint8).split(PIECE):
+            moved = piece.to(self.device)
+            dist.broadcast(moved, src=0)
+            piece.copy_(moved)
+        return value if self.rank == 0 else pickle.loads(content)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.world
@@ -52,6 +60,19 @@ class ProcessGroup(Ranks):
             self.gather(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
             raise
         self._agree()
+
+    @contextmanager
+    def inside_model(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.lockstep:
+                raise
+            raise SystemExit(
+                f"PastAccuracyMonitor: rank {self.rank} failed inside the sharded model with {type(error).__name__}: "
+                f"{error}\nThe other ranks would wait for it for ever, so it ends. If memory ran out, give the past a "
+                "DataLoader with a smaller batch size."
+            ) from error
 
     def in_step(self, batches: Iterator[T]) -> Iterator[T]:
         for batch in batches:

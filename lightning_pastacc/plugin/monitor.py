@@ -12,7 +12,7 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_pastacc.core.data.past import PastData
 from lightning_pastacc.core.engine import AnyModel, PastAccuracy
-from lightning_pastacc.core.evaluation.outputs import Predict
+from lightning_pastacc.core.evaluation.predict import Predict
 from lightning_pastacc.core.gate import Gate
 from lightning_pastacc.core.methods.method import Method
 from lightning_pastacc.core.methods.regression import Regression
@@ -20,6 +20,8 @@ from lightning_pastacc.core.models.model import Model
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.training_run import TrainingRun, contained
 from lightning_pastacc.plugin import compat
+from lightning_pastacc.plugin.adapters import HookedModel, TrainerModel
+from lightning_pastacc.plugin.averaging import SwapWatch
 from lightning_pastacc.plugin.charts import draw_charts
 from lightning_pastacc.plugin.handoff import Handoff
 from lightning_pastacc.plugin.logs import Logs
@@ -33,8 +35,8 @@ class PastAccuracyMonitor(Callback):
     Args:
         past: The test data: a map-style Dataset, a DataLoader, or a mapping of names to either.
         method: "probe", "boundary" or "gradsum", or an instance such as `Probe(budget=500)`.
-        predict: `predict(model, batch)`, which returns (logits, targets). The default reads `(x, y)` batches, and
-            dict batches with `labels`.
+        predict: `predict(model, batch)`, which returns (logits, targets). The default reads `(x, y, ...)` batches,
+            and dict batches with `labels` or `label`.
         verify_every: A full pass follows every k-th update. With 0, only `verify` runs one.
         gate: The limits by which an update is adopted or rejected.
         dirpath: A folder in which results, history and the adopted weights last. By default they stay in memory.
@@ -101,6 +103,7 @@ class PastAccuracyMonitor(Callback):
         self._saved: dict[str, Any] | None = None  # our part of the checkpoint that the fit resumes from
         self._trainer: Trainer | None = None
         self._run: TrainingRun | None = None
+        self._watch = SwapWatch()
         self._looked_at = 0  # the step of the latest estimate during training
         self._open = ExitStack()
 
@@ -140,7 +143,10 @@ class PastAccuracyMonitor(Callback):
 
     def prepare(self, model: AnyModel, *, adopt: bool = False) -> None:
         """Evaluate a model ahead of time. See `PastAccuracy.prepare`."""
-        self.engine.prepare(self._adapted(model), adopt=adopt)
+        adapted = self._adapted(model)
+        if isinstance(adapted, HookedModel):
+            adapted.before_fit = True
+        self.engine.prepare(adapted, adopt=adopt)
 
     def estimate(self, model: AnyModel) -> Report:
         """Estimate the change to any model, and record nothing. See `PastAccuracy.estimate`."""
@@ -158,7 +164,14 @@ class PastAccuracyMonitor(Callback):
         return model_for(trainer, model, fitting=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": self.engine, "_trainer": None, "_run": None, "_open": ExitStack()}
+        return {
+            **vars(self),
+            "_engine": self.engine,
+            "_trainer": None,
+            "_run": None,
+            "_watch": SwapWatch(),
+            "_open": ExitStack(),
+        }
 
     # Hooks
 
@@ -176,23 +189,39 @@ class PastAccuracyMonitor(Callback):
         place = [monitor for monitor in monitors if monitor.name == self.name].index(self)
         self._prefix = (self.name or "pastacc") + (f"_{place + 1}" if place else "")
         compat.run_last(trainer, monitors)
+        self._watch = SwapWatch([*compat.callbacks_of(trainer), pl_module])
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._watch.see_training(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        session = self._open.enter_context(self.engine.open(model_for(trainer, pl_module, fitting=True)))
+        model = model_for(trainer, pl_module, fitting=True)
+        assert isinstance(model, TrainerModel)
+        session = self._open.enter_context(self.engine.open(model))
         if getattr(trainer, "fast_dev_run", False):  # check the past and the model, and keep nothing
             session.check()
             return
         saved = self._saved
         self._saved = None
         self._looked_at = trainer.global_step
-        self._run = TrainingRun(session, self.verify_every, trainer.global_step, saved)
+        session.amend(placement=model.placement)
+        start = self._watch.evaluated(model)  # as the sanity check has shown them
+        self._run = TrainingRun(session, self.verify_every, trainer.global_step, saved, start)
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._watch.see_training(pl_module)
         if self.every_n_train_steps and trainer.global_step % self.every_n_train_steps == 0:
             self._look(trainer, to_loggers=True)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_epoch_end(trainer, pl_module)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._watch.suspects and trainer.state.fn == "fit" and (batch_idx, dataloader_idx) == (0, 0):
+            with contained("Watching the validation"):
+                self._watch.see_validation(model_for(trainer, pl_module, fitting=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Refresh the live estimate if a callback monitors it: it is about to be read."""
@@ -218,10 +247,14 @@ class PastAccuracyMonitor(Callback):
             if run is None:
                 return
             logs = Logs(trainer, self._prefix)
-            report = run.finish(trainer.global_step, {"Logging": logs.estimate, "on_estimate": self._announce})
+            listeners = {"Logging": logs.estimate, "on_estimate": self._announce}
+            evaluated = partial(self._watch.evaluated, run.session.model)
+            report = run.finish(trainer.global_step, listeners, evaluated)
+            self._watch = SwapWatch()
             self._engine.latest = report
             logs.result(report, self.history)
-            draw_charts(logs.loggers, self._prefix, report, self.regression, self._laid_out)
+            with contained("Drawing the charts"):
+                draw_charts(logs.loggers, self._prefix, report, self.regression, self._laid_out)
             rank_zero_info(f"{self._prefix}: update {report.update}: {report.summary}")
             if report.verdict == "reject" and trainer.checkpoint_callback and trainer.is_global_zero:
                 warnings.warn(

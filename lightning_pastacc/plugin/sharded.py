@@ -1,16 +1,17 @@
 """Adapters for models whose parameters are split among ranks: FSDP and FSDP2."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from lightning_pastacc.core.models.module import plain_name
+from lightning_pastacc.core.models.names import plain_name
+from lightning_pastacc.core.models.placement import Placement
 from lightning_pastacc.core.models.ranks import Ranks
-from lightning_pastacc.core.models.weights import EXTRA_STATE
+from lightning_pastacc.core.models.weights import EXTRA_STATE, Shapes
 from lightning_pastacc.plugin.adapters import TrainerModel
 from lightning_pastacc.plugin.compat import is_a
 from lightning_pastacc.plugin.namespaces import Trainer
@@ -23,6 +24,14 @@ class ShardedModel(TrainerModel):
 
     Every rank returns that mean, and their sum is the total.
     """
+
+    def placed(self, last_fit: Placement | None) -> AbstractContextManager:  # type: ignore[override]
+        """Its shards stay where the strategy has them."""
+        self.backward_batch = self.placement.batch_size
+        return nullcontext()
+
+    def put_layers_back(self, shapes: Shapes) -> None:
+        """FSDP swaps parameters in and out of the layers by itself."""
 
     def other_entries(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """The extra state, layer by layer: a sharded `state_dict` would gather every weight again."""
@@ -62,15 +71,17 @@ class FSDP1Model(ShardedModel):
         self.module: Any = trainer.strategy.model
         self.device = trainer.strategy.root_device
 
-    def run(self, predict: Callable[[Any, Any], T], batch: Any) -> T:
+    def run(self, predict: Callable[[Any, Any], T], batch: Any, dataloader_idx: int = 0) -> T:
         """Only a call of the root wrapper gathers its parameters, so `predict` runs inside one."""
+        if self.module is self.subject:  # `configure_model` has wrapped its parts
+            return super().run(predict, batch, dataloader_idx)
         forward = self.subject.forward
 
         def inside(batch: Any) -> T:
             with patch.object(self.subject, "forward", forward):
                 return predict(self.subject, batch)
 
-        batch = self.transfer(batch)
+        batch = self.transfer(batch, dataloader_idx)
         with self.precision(), patch.object(self.subject, "forward", inside):
             return self.module(batch)
 
@@ -84,7 +95,9 @@ class FSDP1Model(ShardedModel):
             return {name: p.grad.clone() for name, p in self.parameters.items() if p.grad is not None}
 
     def _whole(self, **options: bool) -> AbstractContextManager:
-        return self.module.summon_full_params(self.module, **options)
+        from torch.distributed.fsdp import FullyShardedDataParallel  # slow to import
+
+        return FullyShardedDataParallel.summon_full_params(self.module, **options)
 
 
 class FSDP2Model(ShardedModel):
@@ -104,13 +117,9 @@ class FSDP2Model(ShardedModel):
             if is_a(module, "FSDPModule"):
                 module.reshard()  # type: ignore[operator]
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        try:
-            with super().evaluating():
-                yield
-        finally:
-            self._reshard()
+    def leave_eval(self) -> None:
+        self._reshard()
+        super().leave_eval()
 
     def tensors(self) -> AbstractContextManager[dict[str, Tensor]]:  # type: ignore[override]
         self._reshard()

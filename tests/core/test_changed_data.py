@@ -113,7 +113,7 @@ ITEMS = [
 @given(st.lists(st.integers(0, 255), min_size=1, max_size=20), st.sampled_from(ITEMS))
 def test_samples_share_a_digest_only_if_they_are_equal(numbers, item):
     items = [item(number) for number in numbers]
-    digests = [item_digests(items, len(items))]
+    digests = [item_digests(items)]
     if item is not ITEMS[-1]:  # images cannot be stacked
         digests.append(batch_digests(default_collate(items), len(items)))
     for found in digests:

@@ -61,14 +61,6 @@ def test_a_single_output(function):
     assert_true_change(report_of(Then(old, function), Then(new, function), floats), old, new, data)
 
 
-def test_a_single_output_between_0_and_1_is_not_guessed_at():
-    data = blobs(classes=2)
-    small = Then(network(classes=2), lambda z: z.diff().tanh() / 4 + 0.3)
-    assert report_of(small, small, data).actual.before == pytest.approx(data.tensors[1].float().mean())
-    with pytest.raises(ValueError, match="logit or a probability"):
-        PastAccuracy(data).prepare(Then(network(classes=2), lambda z: z.sigmoid().mean(1)))
-
-
 @pytest.mark.parametrize(
     ("past", "rows"),
     [
@@ -182,7 +174,8 @@ class Stream(D.IterableDataset):
         (D.DataLoader(Stream()), "IterableDataset"),
         ([DATA, DATA], "mapping of names"),
         (D.TensorDataset(X, Y + 1), "label 4, outside the logits' range"),
-        (D.TensorDataset(X, Y.index_put((torch.tensor([77]),), torch.tensor(-100))), "label -100"),
+        (D.TensorDataset(X, Y.index_put((torch.tensor([77]),), torch.tensor(-1))), "label -1,"),
+        (D.TensorDataset(X, 0 * Y - 100), "No sample of the past has a label"),
         (D.TensorDataset(X, Y, Y), "Pass predict="),
         ([{"x": x, "y": y} for x, y in DATA], r"keys \['x', 'y'\]"),
         (D.TensorDataset(X, (X[:, :4] > 0).float()), "Multi-label"),

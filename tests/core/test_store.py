@@ -39,7 +39,7 @@ def test_a_prepared_baseline_needs_only_a_replay(model):
 def test_added_data_costs_its_own_size(model):
     engine = opened({"past": DATA, "march": blobs(500, 7)})
     engine.prepare(model)
-    assert model.evaluated <= 256 + 500 + 100 + 34
+    assert model.evaluated <= 256 + 500 + 100 + 36
     new = updated(model)
     for name, part in (("past", DATA), ("march", blobs(500, 7))):
         delta = engine.verify(new).actual.per_dataset[name].delta

@@ -84,7 +84,7 @@ def test_forward_passes_are_counted(method, budget, draws):
         fit(model, AfterTraining(), monitor, seed=seed)
         assert counts["estimated"] - counts["trained"] == counts["report"].samples == budget
         assert counts["report"].actual is None
-        assert 3000 <= model.evaluated <= 3000 + 256 + budget + draws
+        assert 3000 <= model.evaluated <= 3000 + 256 + budget + draws + 4  # a class's lone sample is doubled
 
 
 class NoForward(pl.LightningModule):

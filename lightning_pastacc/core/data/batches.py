@@ -1,79 +1,66 @@
 """Cutting any set of past samples into batches, and loading them."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
 
 from lightning_pastacc.core.data.past import Past
+from lightning_pastacc.core.data.workers import Workers
+
+
+class Loaded(NamedTuple):
+    """One batch. It may have more rows than were asked for: a lone sample is doubled."""
+
+    content: Any
+    digests: np.ndarray  # one for each row
+    dataloader_idx: int  # that of its first sample's data set
 
 
 class Loader:
-    """Serves every read of one update from one set of workers: starting them takes longer than a probe stage."""
+    """Cuts and loads batches.
 
-    def __init__(self, past: Past) -> None:
+    With `mix`, data sets of one layout share batches: many small ones would otherwise make many tiny batches. Without
+    `singles`, a lone sample is doubled unless its own loader has a batch size of one: a model that squeezes its tensors
+    may fail on it.
+    """
+
+    def __init__(self, past: Past, mix: bool, singles: bool) -> None:
         self.past = past
-        sources = list(past.sources.values())
-        layouts = [source.layout for source in sources] if len(sources) > 1 else [()]
-        # Many small data sets would otherwise make many tiny batches.
+        self.singles = singles
+        self.workers = Workers(past)
+        self._sources = list(past.sources.values())
+        self._names = list(past.sources)
+        layouts = [source.layout if mix and len(self._sources) > 1 else source for source in self._sources]
         self._leaders = np.array([layouts.index(layout) for layout in layouts])
-        self._batch_sizes = [source.batch_size for source in sources]
-        self._plan: list[np.ndarray] = []
-        self._pool = _pool(past, self._plan)
 
     def cut(self, indices: np.ndarray, ranks: int, most: int | None = None) -> list[np.ndarray]:
-        """Positions in ascending `indices`, in runs that give each rank one batch of at most `most` samples."""
+        """Positions in ascending `indices`, in runs that give each rank one batch of at most `most` samples.
+
+        A whole data set is cut where its own loader would cut it, which matters to int8 layers.
+        """
         mixed = self._leaders.any()
         leaders = self._leaders[self.past.layout.dataset_of(indices)] if mixed else np.zeros(len(indices), bool)
-        workers = self._pool.num_workers if self._pool else 1
         runs = []
         for leader in np.unique(self._leaders):
+            source = self._sources[leader]
             positions = np.flatnonzero(leaders == leader).astype(np.int32)
             if len(positions):
-                size = ranks * min(self._batch_sizes[leader], most or len(positions))
-                runs += np.array_split(positions, max(math.ceil(len(positions) / size), min(workers, len(positions))))
+                size = ranks * min(source.batch_size, most or len(positions))
+                workers = self.workers.count if source.workers else 1
+                size = min(size, math.ceil(len(positions) / workers))  # so that none of them is idle
+                runs += np.split(positions, range(size, len(positions), size))
         return runs
 
-    def load(self, plan: list[np.ndarray]) -> Iterator[tuple[Any, np.ndarray]]:
-        """(batch, digests) for each array of indices."""
-        if self._pool is None:
-            return map(self.past.__getitem__, plan)
-        self._plan[:] = plan
-        return iter(self._pool)
-
-    def close(self) -> None:
-        self._pool = None  # its workers end with it
-
-
-def _pool(past: Past, plan: list[np.ndarray]) -> DataLoader | None:
-    loaders = [s.loader for s in past.sources.values() if s.loader is not None and s.loader.num_workers]
-    if not loaders:
-        return None
-    widest = max(loaders, key=lambda loader: loader.num_workers)
-    return DataLoader(
-        past,
-        batch_size=None,
-        sampler=plan,
-        collate_fn=_as_is,
-        num_workers=widest.num_workers,
-        pin_memory=widest.pin_memory,
-        timeout=widest.timeout,
-        prefetch_factor=widest.prefetch_factor,
-        multiprocessing_context=widest.multiprocessing_context,
-        worker_init_fn=partial(_start_worker, {loader.worker_init_fn for loader in loaders}),
-        persistent_workers=True,
-        generator=torch.Generator(),
-    )
-
-
-def _as_is(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(hooks: set[Callable[[int], None] | None], worker: int) -> None:
-    for hook in filter(None, hooks):
-        hook(worker)
+    def load(self, plan: list[np.ndarray]) -> Iterator[Loaded]:
+        """Load a batch for each array of indices."""
+        numbers = self.past.layout.dataset_of(np.array([indices[0] for indices in plan], np.int64))
+        sources = [self._sources[number] for number in numbers]
+        if not self.singles:
+            plan = [rows.repeat(2) if len(rows) == 1 < s.batch_size else rows for rows, s in zip(plan, sources)]
+        for_workers = [indices for indices, source in zip(plan, sources) if source.workers]
+        from_workers = self.workers.load(for_workers) if for_workers else iter(())
+        for indices, source, number in zip(plan, sources, numbers):
+            content, digests = next(from_workers) if source.workers else self.past[indices]
+            yield Loaded(content, digests, self.past.places[self._names[number]])

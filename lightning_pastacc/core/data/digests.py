@@ -29,10 +29,8 @@ def batch_digests(batch: Any, size: int) -> np.ndarray:
     return _shortened(digests)
 
 
-def item_digests(items: Any, size: int) -> np.ndarray:
-    """Digest each of a list of samples. Those of a `__getitems__` that collates cannot be told apart."""
-    if not (isinstance(items, list) and len(items) == size):
-        return np.full(size, UNKNOWN, np.uint32)
+def item_digests(items: list[Any]) -> np.ndarray:
+    """Digest each of a list of samples."""
     digests = []
     for item in items:
         hasher = xxh3_64()

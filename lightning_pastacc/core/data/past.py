@@ -1,6 +1,6 @@
 """The past: named data sets, addressed by one running index."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from lightning_pastacc.core.data.digests import batch_digests, item_digests
+from lightning_pastacc.core.data.classes import require_one_numbering
+from lightning_pastacc.core.data.digests import UNKNOWN, batch_digests, item_digests
 from lightning_pastacc.core.data.slices import Layout
 from lightning_pastacc.core.data.sources import Source
 
@@ -16,10 +17,11 @@ PastData = Dataset | DataLoader | Mapping[str, Dataset | DataLoader]
 
 
 class Past(Dataset):
-    """An immutable collection of named data sets."""
+    """An immutable collection of named data sets. `given` also has the names of those that repeated another."""
 
-    def __init__(self, sources: Mapping[str, Source]) -> None:
+    def __init__(self, sources: Mapping[str, Source], given: Sequence[str] = ()) -> None:
         self.sources = dict(sources)
+        self.places = {name: place for place, name in enumerate(dict.fromkeys([*given, *sources]))}  # dataloader_idx
         self.sizes = {name: len(source) for name, source in sources.items()}
         self.layout = Layout(self.sizes)
         if len(self) >= 2**31:
@@ -33,24 +35,30 @@ class Past(Dataset):
         if isinstance(given, Mapping):
             past = self
             for key, part in given.items():
-                past = past.add(part, str(key))
-            return past
+                past = past._with(part, str(key))
+        else:
+            past = self._with(given, name)
+        require_one_numbering({name: source.dataset for name, source in past.sources.items()})
+        return past
+
+    def _with(self, given: Any, name: str | None) -> "Past":
         source = Source.of(given)
         if any(source.same_as(other) for other in self.sources.values()):
-            return self
+            return Past(self.sources, [*self.places, name]) if name else self
         if name in self.sources:
             raise ValueError(f"The past holds other data named {name!r}. Use a new name, or remove_past({name!r}).")
         defaults = ("past", *(f"past_{i}" for i in range(2, len(self.sources) + 2)))
         name = name or next(free for free in defaults if free not in self.sources)
-        return Past({**self.sources, name: source})
+        return Past({**self.sources, name: source}, list(self.places))
 
     def without(self, name: str) -> "Past":
-        return Past({key: source for key, source in self.sources.items() if key != name})
+        sources = {key: source for key, source in self.sources.items() if key != name}
+        return Past(sources, [key for key in self.places if key != name])
 
     def refreshed(self) -> "Past":
         """The past with each data set at the length that it has now."""
         sources = {name: source.refreshed() for name, source in self.sources.items()}
-        return self if sources == self.sources else Past(sources)
+        return self if sources == self.sources else Past(sources, list(self.places))
 
     def split(self, indices: np.ndarray) -> Iterator[tuple[str, Source, np.ndarray]]:
         """Ascending running indices as (name, source, rows), for each data set that they touch."""
@@ -69,9 +77,11 @@ class Past(Dataset):
             batch = [torch.cat(column) if len(parts) > 1 else column[0] for column in columns]
             return batch, batch_digests(batch, len(indices))
         pieces = [source.items(rows) for source, rows in parts]
-        items = pieces[0] if len(pieces) == 1 else list(chain.from_iterable(pieces))
+        if parts[0][0].collates_itself:  # its samples cannot be told apart
+            return collate(pieces[0]), np.full(len(indices), UNKNOWN, np.uint32)
+        items = list(chain.from_iterable(pieces))
         if collate is default_collate:
             batch = collate(items)
             return batch, batch_digests(batch, len(indices))
-        digests = item_digests(items, len(indices))  # before collating, which may pad them or take them apart
+        digests = item_digests(items)  # before collating, which may pad them or take them apart
         return collate(items), digests

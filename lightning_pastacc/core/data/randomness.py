@@ -1,22 +1,21 @@
 """Reading the past must not move the generators that training draws from."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 
 
 @contextmanager
-def isolated_generators(device: torch.device | None = None) -> Iterator[None]:
+def isolated_generators(devices: Collection[torch.device] = ()) -> Iterator[None]:
     """Put back Python's, NumPy's and torch's global generators on the way out, after an error too."""
-    python = random.getstate()
-    numpy = np.random.get_state()
-    device = device or torch.device("cpu")
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield

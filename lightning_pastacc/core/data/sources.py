@@ -1,6 +1,7 @@
 """One data set of the past, and how to load its samples."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -12,6 +13,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lightning_pastacc.core.data.randomness import isolated_generators
+from lightning_pastacc.core.data.samplers import subset_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +51,18 @@ class Source:
             raise ValueError("The past's DataLoader has batch_size=None. Give it single samples and a batch size.")
         length = len(loader.dataset)  # type: ignore[arg-type]
         with isolated_generators():
-            if type(batches) is data.BatchSampler:
-                subset = _subset(batches.sampler, length)
-                batch_size = batches.batch_size
-            else:
-                subset = _fixed_draw(lambda: chain.from_iterable(batches))
-                batch_size = max(map(len, batches), default=1)
+            subset = subset_of(batches, length)
+            batch_size = batches.batch_size if type(batches) is data.BatchSampler else max(map(len, batches), default=1)
+        loader = copy(loader)
+        loader._iterator = None  # persistent workers that have run cannot be sent to a spawned process
         return cls(loader.dataset, length, subset, loader.collate_fn, batch_size, loader)
 
     def __len__(self) -> int:
         return self.length if self.subset is None else len(self.subset)
+
+    @property
+    def workers(self) -> int:
+        return 0 if self.loader is None else self.loader.num_workers
 
     def refreshed(self) -> "Source":
         """The source as it is now: its owner may have added or removed samples in place."""
@@ -77,10 +81,21 @@ class Source:
         return [self.dataset[i] for i in ids]
 
     @cached_property
+    def collates_itself(self) -> bool:
+        """Whether the data set's `__getitems__` returns a whole batch, in place of a list of samples."""
+        if not getattr(self.dataset, "__getitems__", None):
+            return False
+        with isolated_generators():
+            items = self.items(np.array([0]))
+        return not (isinstance(items, list) and len(items) == 1)
+
+    @cached_property
     def layout(self) -> tuple[Any, ...]:
         """What two sources must have in common to share a batch."""
+        if self.collates_itself:
+            return (id(self),)
         shapes = [(type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in self._first]
-        return id(self.collate), self.batch_size, tuple(shapes)
+        return id(self.collate), self.batch_size, self.workers > 0, tuple(shapes)
 
     def same_as(self, other: "Source") -> bool:
         """Whether both hold the same samples in the same order. Reading stops at the first difference."""
@@ -106,22 +121,6 @@ class Source:
     def _leaves(self, row: int) -> list[Any]:
         with isolated_generators():
             return list(_flatten(self.items(np.array([row]))))
-
-
-def _subset(sampler: Any, length: int) -> np.ndarray | None:
-    if type(sampler) is data.DistributedSampler:
-        return None
-    whole = type(sampler) in (data.SequentialSampler, data.RandomSampler) and not getattr(sampler, "replacement", False)
-    if whole and len(sampler) == length:
-        return None
-    return _fixed_draw(lambda: iter(sampler.indices if type(sampler) is data.SubsetRandomSampler else sampler))
-
-
-def _fixed_draw(draw: Callable[[], Iterator[int]]) -> np.ndarray:
-    first, second = (np.sort(np.fromiter(draw(), np.int64)) for _ in range(2))
-    if not np.array_equal(first, second):
-        raise ValueError("The past's sampler picks other samples on each pass. Use a fixed subset, or no sampler.")
-    return first
 
 
 def _flatten(item: Any) -> Iterator[Any]:

@@ -56,12 +56,18 @@ class Evaluation:
     def accuracies(self) -> dict[str, float]:
         """For each data set, on the samples that it has results on and classes for."""
         parts = ((name, self.scores[span]) for name, span in self.parts.spans.items())
-        counts = ((name, part.right.sum(), (part.labels < self.kind.classes).sum()) for name, part in parts)
+        counts = ((name, part.right.sum(), part.scorable(self.kind.classes).sum()) for name, part in parts)
         return {name: float(right / scorable) for name, right, scorable in counts if scorable}
+
+    @cached_property
+    def unlabelled(self) -> int:
+        return int(np.count_nonzero(self.scores.labels < 0))
 
     def require_scorable(self) -> None:
         """Refuse a model that lacks a class of every data set."""
-        if min(self.highest_labels.values()) >= self.kind.classes:
+        if max(self.highest_labels.values()) < 0:
+            raise ValueError("No sample of the past has a label. Give it labelled test data.")
+        if min(label for label in self.highest_labels.values() if label >= 0) >= self.kind.classes:
             where = f"outside the logits' range 0 to {self.kind.classes - 1}"
             raise label_error(max(self.highest_labels.values()), where)
 
@@ -114,5 +120,8 @@ class Evaluation:
 
     def thinned(self, most: int) -> "Evaluation":
         """A part of it, with about `most` samples evenly spaced."""
-        positions = np.arange(0, len(self), 1 + len(self) // most, dtype=np.int32)
+        return self.at(np.arange(0, len(self), 1 + len(self) // most, dtype=np.int32))
+
+    def at(self, positions: np.ndarray) -> "Evaluation":
+        """The part at these ascending positions in `scores`."""
         return Evaluation(self.kind, self.layout, self.scores[positions], self.indices_at(positions))

@@ -17,12 +17,12 @@ def margins_of(logits: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
 
 
 def scores_of(logits: Tensor, labels: Tensor, digests: np.ndarray) -> Scores:
-    """Score samples. One is wrong if a logit is not finite, or if the model has no class for its label."""
-    predictions = logits.argmax(1)
-    has_class = labels < logits.shape[1]
+    """Score samples. One is wrong if a logit is NaN, or if the model has no class for its label."""
+    largest, predictions = logits.max(1)
+    has_class = (labels >= 0) & (labels < logits.shape[1])
     columns = labels * has_class
     rivals = torch.where(has_class, rivals_of(logits, columns), predictions)
     margins = margins_of(logits, columns, rivals).float().clamp(-MAX_MARGIN, MAX_MARGIN)
     margins = torch.where(predictions == labels, margins.clamp_min(1e-30), margins)  # the lower class wins a tie
-    margins = torch.where(has_class & logits.isfinite().all(1), margins, -MAX_MARGIN)
+    margins = torch.where(has_class & ~largest.isnan(), margins, -MAX_MARGIN)
     return Scores(labels.int().numpy(), margins.numpy(), rivals.int().numpy(), digests)

@@ -1,7 +1,6 @@
 """Running the live model on past samples, shared among ranks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,35 +9,21 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lightning_pastacc.core.data.batches import Loader
+from lightning_pastacc.core.data.batches import Loaded, Loader
 from lightning_pastacc.core.data.past import Past
 from lightning_pastacc.core.evaluation.metrics import scores_of
-from lightning_pastacc.core.evaluation.outputs import (
-    OutputKind,
-    Predict,
-    Squashes,
-    as_labels,
-    as_logits,
-    check_shapes,
-)
-from lightning_pastacc.core.evaluation.replay import INT8_EPSILON, rounding
+from lightning_pastacc.core.evaluation.outputs import OutputKind, as_labels, as_logits, check_shapes
+from lightning_pastacc.core.evaluation.predict import Predict, default_predict
+from lightning_pastacc.core.evaluation.replay import INT8_EPSILON
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.models.model import Model
 
-Objective = Callable[[Tensor, Tensor], Tensor]  # from logits and labels to one value a sample
-AddGradient = Callable[[int, dict[str, Tensor | None], float], None]
-
-
-class NotDifferentiable(RuntimeError):
-    """No gradient comes back through the model."""
-
 
 class Batch(NamedTuple):
-    """This rank's share of a run of samples. A rank with none runs a filler, which is not counted."""
+    """This rank's share of a run of samples."""
 
     positions: np.ndarray  # among the indices that were asked for
-    content: Any
-    digests: np.ndarray  # one for each sample of the content
+    loaded: Loaded
 
 
 class Reader:
@@ -49,166 +34,75 @@ class Reader:
         self.model = model
         self.predict = predict
         self.ranks = model.ranks
-        self.loader = Loader(past)
+        self.loader = Loader(past, mix=model.mixes_datasets, singles=model.backward_batch == 1)
         self._columns = 0  # of the latest outputs
         self._dtype = torch.float32
+        self._beyond_unit = False  # whether the latest read took a value outside [0, 1] for a probability
 
-    def read(self, indices: np.ndarray, kind: OutputKind, title: str = "") -> Scores:
-        """Run one forward pass for each sample."""
-        collector = _Collector(len(indices), kind)
+    def read(self, indices: np.ndarray, kind: OutputKind, title: str = "", most: int | None = None) -> Scores:
+        """Run one forward pass for each sample, in batches of the loaders' sizes or at `most`."""
+        collector = Collector(len(indices), kind)
+        shares = list(map(self.share, self.loader.cut(indices, self.ranks.world, most)))
         with self.ranks.together():
-            for batch in self._batches(indices, self.loader.cut(indices, self.ranks.world), title):
-                collector.add(batch, *self._forward(batch.content, len(batch.digests)))
+            for batch in self.batches(indices, shares, title):
+                with self.ranks.inside_model():
+                    outputs, targets = self.forward(batch.loaded)
+                collector.add(batch, outputs, targets)
             collector.flush()
-        return self._gather(collector)
+        return self.gather(collector)
 
-    def gradients(
-        self,
-        indices: np.ndarray,
-        kind: OutputKind,
-        labels: np.ndarray,
-        multipliers: np.ndarray,
-        objective: Objective,
-        names: Sequence[str],
-        add: AddGradient,
-        batch_size: int | None = None,
-    ) -> Scores:
-        """Run one backward pass for each single-class batch, and call `add(label, gradient, factor)`.
+    def outputs(self, plan: list[np.ndarray], careful: bool = False) -> list[tuple[Tensor, Tensor]]:
+        """(outputs, targets) on the CPU, for each array of indices. Every rank runs them all.
 
-        Gradient × factor is that of Σ multiplier × objective. The factor is kept out of the backward pass so that
-        half precision does not overflow. The forward passes are not wasted: their scores are returned.
+        With `careful`, the default predict refuses what it could read in two ways.
         """
-        by_class = np.split(labels.argsort(kind="stable"), np.unique(labels, return_counts=True)[1].cumsum()[:-1])
-        runs = [own[run] for own in by_class for run in self.loader.cut(indices[own], self.ranks.world, batch_size)]
-        collector = _Collector(len(indices), kind)
-
-        def total(batch: Batch, label: int, factor: float) -> Tensor:
-            logits = self._logits(batch, collector)[0]
-            column = min(label, logits.shape[1] - 1)  # a model that has dropped the class is found out afterwards
-            values = objective(logits, torch.full((len(logits),), column, device=logits.device))
-            return (values * torch.from_numpy(multipliers[batch.positions] / factor).to(values)).sum()
-
+        predict = partial(default_predict, careful=True) if careful and self.predict is default_predict else None
+        found = []
         with self.ranks.together():
-            for run, batch in zip(runs, self._batches(indices, runs, "GradSum"), strict=True):
-                label = int(labels[run[0]])
-                factor = 2.0 ** np.ceil(np.log2(multipliers[run].sum()))
-                add(label, self._gradient(partial(total, batch, label, factor), names), factor)
-            collector.flush()
-        return self._gather(collector)
-
-    def slopes(
-        self, indices: np.ndarray, kind: OutputKind, objective: Objective, direction: Mapping[str, Tensor]
-    ) -> tuple[np.ndarray, Scores]:
-        """(each sample's derivative of the objective along `direction`, its scores), by forward mode."""
-        collector = _Collector(len(indices), kind)
-        slopes = torch.zeros(len(indices), dtype=torch.float64)
-
-        def values(batch: Batch) -> Tensor:
-            logits, targets = self._logits(batch, collector)
-            return objective(logits, as_labels(targets)[: len(logits)])
-
-        with self.ranks.together():
-            for batch in self._batches(indices, self.loader.cut(indices, self.ranks.world)):
-                slopes[batch.positions] = self.model.slope(partial(values, batch), direction).cpu().double()
-            collector.flush()
-        self.ranks.sum(slopes)
-        return slopes.numpy(), self._gather(collector)
-
-    def inspect(self) -> OutputKind:
-        """Find what kind of outputs the model has, and refuse kinds that cannot be measured."""
-        some = spread(slice(0, len(self.past)))
-        some = some[self.loader.cut(some, 1)[0]]
-        with self.ranks.together():
-            ((content, _),) = self.ranks.in_step(self.loader.load([some]))
-            with Squashes() as squashes:
-                outputs, targets = self._forward(content, len(some))
-            probabilities = squashes.made(outputs)
-            as_labels(targets)
-        return self.as_last_seen(OutputKind(0, probabilities, 0))
+            for indices, loaded in zip(plan, self.ranks.in_step(self.loader.load(plan)), strict=True):
+                outputs, targets = self.forward(loaded, predict)
+                found.append((outputs[: len(indices)].float().cpu(), targets[: len(indices)].cpu()))
+        self._beyond_unit = False
+        return found
 
     def as_last_seen(self, kind: OutputKind) -> OutputKind:
-        """The kind, with the classes and the precision of the latest outputs."""
-        epsilon = max(torch.finfo(dtype).eps for dtype in (self.model.dtype, self._dtype))
+        """The kind, with the classes and the precision of the latest outputs. Probabilities lie in [0, 1]."""
+        epsilon = max(self.model.epsilon, torch.finfo(self._dtype).eps)
         is_int8 = kind.epsilon == INT8_EPSILON and self.model.may_quantise
-        return replace(kind, classes=max(2, self._columns), epsilon=INT8_EPSILON if is_int8 else epsilon)
+        probabilities = kind.probabilities and not self._beyond_unit
+        return OutputKind(max(2, self._columns), probabilities, INT8_EPSILON if is_int8 else epsilon)
 
-    def check_repeatable(self, names: Sequence[str], kind: OutputKind) -> OutputKind:
-        """Refuse outputs that are not the sample's own: the same on each read, and but for rounding in any batch.
-
-        Returns the kind, with the rounding of int8 if the outputs show that.
-        """
-        for name in names:
-            some = spread(self.past.layout.spans[name])[: self.past.sources[name].batch_size]
-            plan = [some, some, some[:1], some[-1:]]
-            with self.ranks.together():
-                batches = zip(self.ranks.in_step(self.loader.load(plan)), plan, strict=True)
-                first, again, *alone = (self._forward(batch[0], len(rows))[0].float().cpu() for batch, rows in batches)
-                tolerance = rounding(first.numpy(), self.as_last_seen(kind).epsilon, self.model.device)
-                if _gap(first, again) > tolerance / 10:
-                    raise ValueError(
-                        f"The same samples of {name!r} gave other outputs when read again, so a change would be "
-                        "partly chance. Remove random augmentation from the past, and dropout that ignores eval mode."
-                    )
-                by_batch = _gap(first[[0, -1]], torch.cat(alone))
-                if by_batch > tolerance and self.model.may_quantise:
-                    kind = replace(kind, epsilon=INT8_EPSILON)
-                    tolerance = rounding(first.numpy(), INT8_EPSILON, self.model.device)
-                if by_batch > tolerance:
-                    raise ValueError(
-                        f"The output for a sample of {name!r} depends on the others in its batch. Mask padding or "
-                        "pad to a fixed length, and let BatchNorm keep running statistics."
-                    )
-        return self.ranks.broadcast(kind)
-
-    def _gradient(self, objective: Callable[[], Tensor], names: Sequence[str]) -> dict[str, Tensor | None]:
-        if self.ranks.world > 1:  # one rank must not give up while the others go on
-            return self.model.gradient(objective, names)
-        try:
-            gradient = self.model.gradient(objective, names)
-        except RuntimeError as error:
-            raise NotDifferentiable(f"the backward pass failed ({str(error).splitlines()[0].rstrip('.')})") from error
-        if all(tensor is None for tensor in gradient.values()):
-            raise NotDifferentiable("no gradient reaches the parameters that train")
-        return gradient
-
-    def _forward(self, content: Any, rows: int) -> tuple[Tensor, Tensor]:
-        outputs, targets = check_shapes(self.model.run(self.predict, content), rows)
+    def forward(self, loaded: Loaded, predict: Predict | None = None) -> tuple[Tensor, Tensor]:
+        """(outputs, targets) of one batch."""
+        returned = self.model.run(predict or self.predict, loaded.content, loaded.dataloader_idx)
+        outputs, targets = check_shapes(returned, len(loaded.digests))
         self._columns = outputs.shape[1]
         self._dtype = outputs.dtype
         return outputs, targets
 
-    def _logits(self, batch: Batch, collector: "_Collector") -> tuple[Tensor, Tensor]:
-        """(differentiable logits without the filler, targets). The collector gets them too."""
-        outputs, targets = self._forward(batch.content, len(batch.digests))
-        collector.add(batch, outputs.detach(), targets)
-        return as_logits(outputs, collector.kind.probabilities)[: len(batch.positions)], targets
+    def share(self, run: np.ndarray) -> np.ndarray:
+        """This rank's part of a run of positions."""
+        return run[self.ranks.rank :: self.ranks.world]
 
-    def _batches(self, indices: np.ndarray, runs: list[np.ndarray], title: str = "") -> Iterator[Batch]:
-        shares = [run[self.ranks.rank :: self.ranks.world] for run in runs]
-        plan = [indices[share if len(share) else run[:1]] for run, share in zip(runs, shares)]
+    def batches(self, indices: np.ndarray, shares: list[np.ndarray], title: str = "") -> Iterator[Batch]:
+        """Load this rank's shares. In place of an empty one it runs a filler, to stay in step with the others."""
+        plan = [indices[share] if len(share) else indices[:1] for share in shares]
         loaded: Any = self.ranks.in_step(self.loader.load(plan))
         if title and self.model.progress is not False:
             disable = False if self.model.progress else None
             loaded = tqdm(loaded, title, len(plan), leave=False, delay=1, unit="batch", disable=disable)
-        return (Batch(share, *batch) for share, batch in zip(shares, loaded, strict=True))
+        return (Batch(share, batch) for share, batch in zip(shares, loaded, strict=True))
 
-    def _gather(self, collector: "_Collector") -> Scores:
+    def gather(self, collector: "Collector") -> Scores:
+        """Put all ranks' scores together."""
         scores = collector.scores
+        self._beyond_unit = collector.kind.probabilities and self.ranks.any(collector.beyond_unit)
         for column in (scores.labels, scores.margins, scores.rivals, scores.digests.view(np.int32)):
             self.ranks.sum(torch.from_numpy(column))
         return scores
 
 
-def spread(span: slice) -> np.ndarray:
-    """A few indices from one end of the span to the other."""
-    return np.unique(np.linspace(span.start, span.stop - 1, 16).astype(int))
-
-
-def _gap(a: Tensor, b: Tensor) -> float:
-    return float((a - b).nan_to_num(0, 0, 0).abs().max())
-
-
-class _Collector:
+class Collector:
     """Turns outputs into `Scores` many batches at a time, since each turn waits for the device."""
 
     def __init__(self, size: int, kind: OutputKind) -> None:
@@ -216,19 +110,22 @@ class _Collector:
         self.kind = kind
         self.pending: list[tuple[np.ndarray, np.ndarray, Tensor, Tensor]] = []
         self.target_columns = 0
+        self.beyond_unit = False
 
     def add(self, batch: Batch, outputs: Tensor, targets: Tensor) -> None:
         if len(self.pending) >= 64 or targets.shape[1] != self.target_columns:
             self.flush()
         self.target_columns = targets.shape[1]
-        if len(batch.positions):
-            own = outputs.clone()  # a view would keep its whole base alive
-            self.pending.append((batch.positions, batch.digests, own, targets))
+        if size := len(batch.positions):
+            own = outputs[:size].clone()  # a view would keep its whole base alive
+            self.pending.append((batch.positions, batch.loaded.digests[:size], own, targets[:size]))
 
     def flush(self) -> None:
         if self.pending:
             positions, digests, outputs, targets = zip(*self.pending)
-            logits = as_logits(torch.cat(outputs).cpu(), self.kind.probabilities)
+            joined = torch.cat(outputs).cpu()
+            self.beyond_unit |= self.kind.probabilities and bool(((joined < 0) | (joined > 1)).any())
+            logits = as_logits(joined, self.kind.probabilities)
             part = scores_of(logits, as_labels(torch.cat(targets).cpu()), np.concatenate(digests))
             where = np.concatenate(positions)
             for column, values in zip(self.scores.columns, part.columns):

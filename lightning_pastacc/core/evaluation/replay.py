@@ -1,13 +1,17 @@
 """A replay runs a few samples again, to see whether a model still gives the results that are stored for it."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
-import torch
 
 from lightning_pastacc.core.data.slices import Layout
-from lightning_pastacc.core.evaluation.scores import MAX_MARGIN, Scores
+from lightning_pastacc.core.evaluation.scores import Scores
+from lightning_pastacc.core.models.placement import TF32_EPSILON
 
 REPLAY = 256  # samples in all
 REPLAY_EACH = 4  # and at least this many of each data set
+MASKED = 5e3  # masks are usually -1e4 or lower
 INT8_EPSILON = 2**-5  # stands where a float's epsilon does, for a model that rounds its activations to int8
 
 
@@ -21,16 +25,37 @@ def replay_positions(layout: Layout, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate(chosen)
 
 
-def rounding(values: np.ndarray, epsilon: float, device: torch.device) -> float:
-    """How far rounding, which differs with a batch's shape, may move such values. GPUs may use TF32."""
-    relative = max(16 * epsilon, 1e-3 if device.type == "cpu" else 1e-2)
-    return relative * max(float(np.abs(np.nan_to_num(values, nan=0, posinf=0, neginf=0)).mean()), 0.1)
+def scale_of(values: np.ndarray) -> float:
+    """The typical size of outputs or margins, to which rounding is in proportion."""
+    sizes = np.abs(values[np.abs(values) < _ceiling(values)])
+    return max(float(sizes.mean()) if len(sizes) else 0, 0.1)
 
 
-def agree(stored: Scores, now: Scores, epsilon: float, device: torch.device) -> bool:
-    """Whether the margins of the same samples are equal but for rounding."""
-    a, b = (np.where(scores.margins > -MAX_MARGIN, scores.margins, 0) for scores in (stored, now))
-    tolerance = rounding(a, epsilon, device)
-    errors = np.abs(a - b)
-    # Half precision needs a wide tolerance for single samples, which a small shift of all must not hide in.
-    return bool(errors.max() <= tolerance and errors.mean() <= tolerance / 8)
+def _ceiling(values: np.ndarray) -> float:
+    """The size from which a value comes from a mask: large, and far larger than the smallest ones."""
+    sizes = np.abs(values[np.isfinite(values)])
+    return max(MASKED, 1000 * float(np.quantile(sizes, 0.02, method="lower")) if len(sizes) else 0)
+
+
+def agree(stored: Scores, now: Scores, epsilon: float, shaken: Callable[[np.ndarray], Scores]) -> bool:
+    """Whether the margins of the same samples are equal but for rounding.
+
+    Networks differ a hundredfold in how they magnify coarse rounding. So where the usual limit is passed, this one's
+    noise is measured: `shaken` runs some of the positions again, with other rounding.
+    """
+    scale = scale_of(stored.margins)
+    errors = _distances(stored, now)
+    usual = scale * np.clip(16 * epsilon, 1e-3, 0.125)
+    # Single samples need a wide limit, which a small shift of all must not hide in.
+    if errors.max() <= usual and errors.mean() <= usual / 8:
+        return True
+    if epsilon < TF32_EPSILON or errors.mean() > scale:
+        return False
+    some = np.arange(0, len(now), math.ceil(len(now) / (2 * REPLAY)))
+    noise = _distances(now[some], shaken(some))
+    return bool(errors.mean() <= 1.5 * noise.mean() and np.quantile(errors, 0.99) <= 2 * noise.max())
+
+
+def _distances(a: Scores, b: Scores) -> np.ndarray:
+    ceiling = _ceiling(a.margins)
+    return np.abs(a.margins.clip(-ceiling, ceiling) - b.margins.clip(-ceiling, ceiling))

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_pastacc.core.data.digests import UNKNOWN
 
 MAX_MARGIN = 1e6  # a sample that has no margin, as when its logits are NaN, gets minus this
+UNLABELLED = -100  # the label of a sample that is left out, as in torch's losses
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,10 @@ class Scores:
     @property
     def right(self) -> np.ndarray:
         return self.margins > 0
+
+    def scorable(self, classes: int) -> np.ndarray:
+        """For each sample, whether it has a label, and a model with so many classes has that one."""
+        return (self.labels >= 0) & (self.labels < classes)
 
     def same_samples(self, other: "Scores") -> np.ndarray:
         """For each position, whether both were taken on the same input and label, as far as their digests tell."""

@@ -17,6 +17,7 @@ from lightning_pastacc.core.history.state import State, Version
 from lightning_pastacc.core.methods.calibration import Calibration, Point
 from lightning_pastacc.core.methods.gradients import Gradients
 from lightning_pastacc.core.methods.sketch import Sketch
+from lightning_pastacc.core.models.placement import Placement
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Report
 
@@ -34,6 +35,7 @@ def encode(state: State, put: Put) -> Json:
         "fits": state.fits,
         "updates": state.updates,
         "steps": state.steps,
+        "placement": state.placement and _encode_placement(state.placement),
     }
 
 
@@ -46,11 +48,26 @@ def decode(index: Json, get: Get) -> State:
         fits=index["fits"],
         updates=index["updates"],
         steps=index["steps"],
+        placement=_decode_placement(index["placement"]) if index.get("placement") else None,
     )
 
 
 def report_names(index: Json) -> list[str]:
     return [event["report"] for event in index["events"] if event["event"] == "updated"]
+
+
+def _encode_placement(placement: Placement) -> Json:
+    return {
+        "device": placement.device,
+        "dtype": placement.dtype,
+        "autocast": placement.autocast,
+        "batch_size": placement.batch_size,
+        "forks": placement.forks,
+    }
+
+
+def _decode_placement(placement: Json) -> Placement:
+    return Placement(*(placement[key] for key in ("device", "dtype", "autocast", "batch_size", "forks")))
 
 
 def _encode_event(event: Event, put: Put) -> Json:

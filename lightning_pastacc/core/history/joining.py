@@ -22,6 +22,6 @@ def on_another_model(joined: dict[str, float], old: Evaluation, new: Evaluation)
             continue
         complete = old.parts.sizes[name] == old.layout.sizes[name] and old.highest_labels[name] < old.kind.classes
         if not complete and old.layout.sizes[name] == new.parts.sizes[name]:
-            scored = old.rows(name)[old.scores.labels[old.parts.spans[name]] < old.kind.classes]
+            scored = old.rows(name)[old.scores[old.parts.spans[name]].scorable(old.kind.classes)]
             shifted[name] += new.accuracies[name] - float(new.scores.right[new.parts.spans[name]][scored].mean())
     return shifted

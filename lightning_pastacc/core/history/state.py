@@ -6,6 +6,7 @@ from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.history.events import Event, History, Updated
 from lightning_pastacc.core.methods.calibration import Calibration
 from lightning_pastacc.core.methods.gradients import Gradients
+from lightning_pastacc.core.models.placement import Placement
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Report
 
@@ -30,6 +31,7 @@ class State:
     fits: dict[str, bool] = field(default_factory=dict)  # for each fit that began, whether it ended
     updates: int = 0  # a checkpoint may know of more than the history does
     steps: int = 0  # optimiser steps, over all fits
+    placement: Placement | None = None  # of the last fit
 
     @property
     def reports(self) -> list[Report]:
@@ -52,6 +54,10 @@ class State:
         """What `adopted.safetensors` should hold."""
         adopted = self.history.adopted
         return self.versions[adopted].weights if adopted else None
+
+    def deployed_weights(self, gated: bool) -> Weights | None:
+        deployed = self.history.deployed(gated)
+        return self.versions[deployed].weights if deployed else None
 
     def anchor(self, gated: bool) -> str | None:
         """The model whose accuracies `joined` is kept comparable with: the deployed one, or else its guide."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pastacc.core.evaluation.backward import gradients
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
 from lightning_pastacc.core.evaluation.outputs import OutputKind
 from lightning_pastacc.core.evaluation.scores import Scores
@@ -41,7 +42,8 @@ class Accumulation:
             into.rows.zero_()
         accumulator = Accumulator(into, model.device)
         self.evaluator.use(self.weights)
-        scores = self.evaluator.reader.gradients(
+        scores = gradients(
+            self.evaluator.reader,
             self.guide.indices_at(draw.positions),
             self.kind,
             labels,
@@ -86,8 +88,16 @@ class Accumulation:
         positions = np.sort(np.concatenate([np.flatnonzero(labels == label)[:SCALE_SAMPLES] for label in chosen]))
         indices = self.guide.indices_at(positions)
         self.evaluator.use(self.weights)
-        self.evaluator.reader.gradients(
-            indices, self.kind, labels[positions], np.ones(len(indices)), self.method.objective, list(squares), add
+        reader = self.evaluator.reader
+        gradients(
+            reader,
+            indices,
+            self.kind,
+            labels[positions],
+            np.ones(len(indices)),
+            self.method.objective,
+            list(squares),
+            add,
         )
         for square in squares.values():
             self.evaluator.model.ranks.sum(square)

@@ -122,7 +122,11 @@ class GradSum(WeightsOnly):
         """L(y, rival) - L(y, label), which is both -PL and NL of the paper. For cross-entropy it is the margin."""
         if self.loss is None:
             return super().objective(logits, labels)
-        values = self.loss(logits, rivals_of(logits, labels)) - self.loss(logits, labels)
+        rivals = rivals_of(logits, labels)
+        try:
+            values = self.loss(logits, rivals) - self.loss(logits, labels)
+        except RuntimeError:  # its class weights have stayed on the host
+            values = self.loss(logits.cpu(), rivals.cpu()) - self.loss(logits.cpu(), labels.cpu())
         if values.shape != labels.shape:
             raise ValueError("GradSum's loss must return one value a sample. Give it reduction='none'.")
         return values

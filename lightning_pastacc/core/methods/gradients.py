@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -51,10 +52,11 @@ class Gradients:
             starts[name in shared] += size
             if (tensor := tensors[name]) is None:
                 continue
+            flat = tensor.to_dense().reshape(-1).to(row.device)  # a model may lie on several devices
             if self.sketch and name in shared:
-                self.sketch.add(name, tensor.to_dense().reshape(-1), row[own:], start, factor, delta)
+                self.sketch.add(name, flat, row[own:], start, factor, delta)
             else:
-                row[start : start + size].add_(tensor.to_dense().reshape(-1), alpha=factor)
+                row[start : start + size].add_(flat, alpha=factor)
         return row
 
     def ef(self, deltas: Mapping[str, Tensor], classes: int) -> np.ndarray:
@@ -75,14 +77,18 @@ class Accumulator:
 
     def __init__(self, into: Gradients, device: torch.device) -> None:
         self.into = into
-        self.row = into.new_row(device)
+        self.device = device
         self.label: int | None = None
+
+    @cached_property
+    def row(self) -> Tensor:
+        return self.into.new_row(self.device)
 
     def add(self, label: int, gradient: Mapping[str, Tensor | None], factor: float) -> None:
         if label != self.label:
             self.flush()
-        self.label = label
         self.into.fold(gradient, self.row, factor)
+        self.label = label
 
     def flush(self) -> None:
         if self.label is not None:

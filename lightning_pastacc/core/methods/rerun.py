@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lightning_pastacc.core.evaluation.backward import Objective, gradients, slopes
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
 from lightning_pastacc.core.evaluation.outputs import OutputKind
-from lightning_pastacc.core.evaluation.reader import Objective
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.sampling.guide import Guide
@@ -63,8 +63,8 @@ class Rerun:
         deltas = self.evaluator.difference(before, after, names)
         self.evaluator.use(before)
         try:
-            slopes, scores = reader.slopes(indices, self.kind, self.objective, deltas)
-            return np.bincount(labels, np.nan_to_num(slopes), self.kind.classes), scores
+            each, scores = slopes(reader, indices, self.kind, self.objective, deltas)
+            return np.bincount(labels, np.nan_to_num(each), self.kind.classes), scores
         except NotImplementedError:
             ef = torch.zeros(self.kind.classes, dtype=torch.float64)
 
@@ -72,6 +72,6 @@ class Rerun:
                 products = (float((g.cpu() * deltas[name]).sum()) for name, g in gradient.items() if g is not None)
                 ef[label] += factor * sum(products)
 
-            scores = reader.gradients(indices, self.kind, labels, np.ones(len(indices)), self.objective, names, add)
+            scores = gradients(reader, indices, self.kind, labels, np.ones(len(indices)), self.objective, names, add)
             reader.ranks.sum(ef)
             return ef.numpy(), scores

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_pastacc.core.data.randomness import isolated_generators
+from lightning_pastacc.core.models.placement import Placement, epsilon_of
 from lightning_pastacc.core.models.ranks import Ranks
 from lightning_pastacc.core.models.weights import Weights
 
@@ -20,11 +21,14 @@ class Model:
     `subject` is what `predict` gets. `progress=None` shows bars on a terminal only.
     """
 
+    mixes_datasets = True  # whether one batch may hold samples of several data sets
+
     def __init__(self, subject: Any, ranks: Ranks | None = None, progress: bool | None = None) -> None:
         self.subject = subject
         self.ranks = ranks or Ranks()
         self.progress = self.ranks.leader and progress
         self.device = torch.device("cpu")
+        self.backward_batch: int | None = None  # the most samples that a backward pass may take
 
     # Predicting
 
@@ -37,6 +41,10 @@ class Model:
         return next((p.dtype for p in self.parameters.values() if p.is_floating_point()), torch.float32)
 
     @property
+    def epsilon(self) -> float:
+        return epsilon_of(self.dtype, self.device)
+
+    @property
     def may_quantise(self) -> bool:
         """Whether it has int8 layers, or may have. Those round a sample by the range of its whole batch."""
         return True
@@ -44,18 +52,23 @@ class Model:
     def precision(self) -> AbstractContextManager:
         return nullcontext()
 
-    def transfer(self, batch: Any) -> Any:
+    def placed(self, last_fit: Placement | None) -> AbstractContextManager:
+        """A context in which the model runs where and as it did in its last fit, if it can."""
+        return nullcontext()
+
+    def transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return batch
 
-    def run(self, predict: Callable[[Any, Any], T], batch: Any) -> T:
-        batch = self.transfer(batch)
+    def run(self, predict: Callable[[Any, Any], T], batch: Any, dataloader_idx: int = 0) -> T:
+        batch = self.transfer(batch, dataloader_idx)
         with self.precision():
             return predict(self.subject, batch)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The context that every pass runs in. It leaves no trace."""
-        with isolated_generators(self.device), torch.inference_mode(False), torch.no_grad():
+        """The context that every pass runs in. It leaves no trace, whatever weights were loaded inside."""
+        devices = {self.device, *(parameter.device for parameter in self.parameters.values())}
+        with isolated_generators(devices), torch.inference_mode(False), torch.no_grad():
             yield
 
     def signature(self) -> str | None:
@@ -76,10 +89,6 @@ class Model:
 
     def load(self, weights: Weights) -> None:
         """Give the model these weights."""
-
-    def borrowed(self) -> AbstractContextManager:
-        """A context after which the model has the weights that it came with, whatever was loaded inside."""
-        return nullcontext()
 
     # Differentiating
 

@@ -1,6 +1,5 @@
 """The `Model` for an `nn.Module` in one process. The plugin's adapters add what a Trainer needs."""
 
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,18 +8,21 @@ from itertools import chain
 from typing import Any, TypeVar
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.ao.quantization import FakeQuantizeBase
 from torch.autograd import forward_ad
 
 from lightning_pastacc.core.models.entries import copy_to_cpu, flatten, is_dense, unflatten
 from lightning_pastacc.core.models.model import Model
+from lightning_pastacc.core.models.names import buffers_of, by_name, plain_name
+from lightning_pastacc.core.models.placement import Placement
 from lightning_pastacc.core.models.ranks import Ranks
 from lightning_pastacc.core.models.structure import Structure, signature_of
+from lightning_pastacc.core.models.traces import Traces
 from lightning_pastacc.core.models.weights import MASK, NON_PERSISTENT, Shapes, Weights
 
 T = TypeVar("T")
-
-_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 def model_of(given: Any) -> Model:
@@ -52,6 +54,11 @@ class ModuleModel(Model):
         self._structures: dict[Shapes, Structure] = {}
         self._shapes: Shapes | None = None
         self._packed = False
+        self._is_int8 = any("nn.quantized" in type(layer).__module__ for layer in module.modules())  # so CPU only
+        self.mixes_datasets = not self._is_int8
+        self._own: Weights | None = None  # as it was read last
+        self._traces: Traces | None = None  # while it is `evaluating`
+        self._last_fit: Placement | None = None  # if it runs on that fit's kind of device
 
     # Predicting
 
@@ -59,39 +66,80 @@ class ModuleModel(Model):
     def may_quantise(self) -> bool:
         return self._packed or any(isinstance(layer, torch.jit.ScriptModule) for layer in self.module.modules())
 
-    def transfer(self, batch: Any) -> Any:
-        if hasattr(batch, "to"):
-            return batch.to(self.device)
-        if isinstance(batch, Mapping):
-            return {key: self.transfer(value) for key, value in batch.items()}
-        if isinstance(batch, list | tuple):
-            parts = [self.transfer(part) for part in batch]
-            return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
-        return batch
+    @contextmanager
+    def placed(self, last_fit: Placement | None) -> Iterator[None]:
+        """Move a model that lies on the CPU, as Lightning leaves it, and move it back. A caller's autocast stands."""
+        self.backward_batch = last_fit.batch_size if last_fit else None
+        device = last_fit.available_device() if last_fit and not self._is_int8 else None
+        with ExitStack() as stack:
+            if last_fit and device:
+                tensors = chain(self.module.parameters(), self.module.buffers())
+                if device.type != "cpu" and not last_fit.forks and {t.device.type for t in tensors} == {"cpu"}:
+                    stack.callback(self._move, self.device)
+                    self._move(device)
+                if self.device.type == device.type:
+                    self._last_fit = last_fit
+            yield
+
+    def _move(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.module.to(device)
+        self.device = device
+
+    def precision(self) -> AbstractContextManager:
+        fit = self._last_fit
+        if fit and fit.autocast and not torch.is_autocast_enabled(self.device.type):
+            return torch.autocast(self.device.type, getattr(torch, fit.dtype))
+        return nullcontext()
+
+    def transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return _moved(self.convert(batch), self.device)
+
+    def convert(self, batch: Any) -> Any:
+        """Give float inputs the weights' dtype, if the last fit ran in that one throughout."""
+        fit = self._last_fit
+        if fit is None or fit.autocast or fit.dtype == "float32" or getattr(torch, fit.dtype) != self.dtype:
+            return batch
+        dtype = self.dtype
+        return apply_to_collection(batch, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode, leaving no trace: modes, generators, and the tensors that layers keep between calls."""
-        present = set(self.module.modules())
-        removed = {layer for structure in self._structures.values() for layer in structure.layers} - present
-        layers = {layer: getattr(layer, "training", None) for layer in present | removed}
-        kept = [(vars(layer), {k: v for k, v in vars(layer).items() if isinstance(v, Tensor)}) for layer in layers]
+        """Eval mode. Afterwards the module has the weights of its last `snapshot`, and the attributes it came with."""
+        own = self._own or self._read()
         with ExitStack() as stack:
             stack.enter_context(super().evaluating())
             if "torch._dynamo" in sys.modules:  # our ragged batches would recompile, and alter training's kernels
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            try:
-                with suppress(NotImplementedError):  # what torch.export returns keeps the mode of its export
-                    for layer in (self.module, *removed):
-                        layer.eval()
-                yield
-            finally:
-                for attributes, values in kept:
-                    attributes.update(values)
-                for layer, training in layers.items():
-                    if training is not None:  # frozen TorchScript has no mode
-                        layer.training = training
-                torch.clear_autocast_cache()  # inside the caller's autocast, our casts would serve its training
+            self._traces = Traces(self.layers())
+            stack.callback(setattr, self, "_traces", None)
+            stack.callback(self._reset, own, self._traces)
+            stack.callback(self.leave_eval)
+            self.enter_eval()
+            yield
+
+    def layers(self) -> set[nn.Module]:
+        """All that a pass may touch, with those that the module has had before."""
+        return {*self.module.modules(), *(layer for known in self._structures.values() for layer in known.layers)}
+
+    def enter_eval(self) -> None:
+        """Go to eval mode by way of train mode, in which layers drop what they have cached of earlier weights."""
+        with suppress(NotImplementedError):  # what torch.export returns keeps the mode of its export
+            self.module.train()
+            self.module.eval()
+        for layer in self.module.modules():
+            if isinstance(layer, FakeQuantizeBase):
+                _freeze(layer)
+
+    def leave_eval(self) -> None:
+        with suppress(NotImplementedError):
+            self.module.train()
+
+    def _reset(self, weights: Weights, traces: Traces) -> None:
+        """Undo all that the passes did to the module, and give it these weights."""
+        traces.put_back()
+        self.put_layers_back(weights.shapes)
+        self._copy_in_all(weights)
 
     def signature(self) -> str | None:
         return f"{self.dtype} {signature_of(self.module, self.ignored_attributes)}"
@@ -107,9 +155,22 @@ class ModuleModel(Model):
         return weights.shapes in self._structures
 
     def load(self, weights: Weights) -> None:
-        if weights.shapes != self._shapes and weights.shapes in self._structures:
-            self._structures[weights.shapes].put_back()
-            self._shapes = weights.shapes
+        if self._traces is None:
+            if weights.shapes != self._shapes:
+                self.put_layers_back(weights.shapes)
+            self._copy_in_all(weights)
+            self._own = None
+        else:  # a layer may have merged or cached its weights on entering eval mode
+            self.leave_eval()
+            self._reset(weights, self._traces)
+            self.enter_eval()
+
+    def put_layers_back(self, shapes: Shapes) -> None:
+        if shapes in self._structures:
+            self._structures[shapes].put_back()
+            self._shapes = shapes
+
+    def _copy_in_all(self, weights: Weights) -> None:
         with self.tensors() as live:
             for name, tensor in live.items():
                 unpruned = name.endswith(MASK) and name not in weights.tensors  # a mask that came after these weights
@@ -118,17 +179,12 @@ class ModuleModel(Model):
         if changed := _changed(others, weights):
             self.load_entries(changed)
         for name, (layer, attribute) in self._non_persistent().items():
-            for value in _changed({name: getattr(layer, attribute)}, weights).values():
-                setattr(layer, attribute, value)
-        torch.clear_autocast_cache()
-
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        own = self._read()
-        try:
-            yield
-        finally:
-            self.load(own)
+            live_value = getattr(layer, attribute)
+            if is_dense(live_value) and name in weights.tensors:
+                self.copy_in(live_value, weights.tensors[name])
+            else:
+                setattr(layer, attribute, unflatten(name, weights.tensors, live_value))
+        torch.clear_autocast_cache()  # inside the caller's autocast, our casts would serve its training
 
     def _read(self) -> Weights:
         """Copy all the state, with pruned tensors as they are held, and note the layers that it belongs to."""
@@ -139,6 +195,7 @@ class ModuleModel(Model):
         for name, value in others.items():
             tensors |= flatten(name, value)
         weights = Weights(tensors)
+        self._own = weights
         self._shapes = weights.shapes
         self._packed = weights.packed
         self._structures[weights.shapes] = Structure(self.module)
@@ -148,13 +205,14 @@ class ModuleModel(Model):
     def tensors(self) -> Iterator[dict[str, Tensor]]:
         """The live, dense parameters and persistent buffers, open for reading and writing."""
         live: dict[str, Tensor] = dict(self.module.named_parameters(remove_duplicate=False))
-        for path, layer, attribute in self._buffers(persistent=True):
+        for path, layer, attribute in buffers_of(self.module, persistent=True):
             live[path] = getattr(layer, attribute)
-        yield self.by_name({path: tensor for path, tensor in live.items() if is_dense(tensor)})
+        yield by_name(self.module, {path: tensor for path, tensor in live.items() if is_dense(tensor)})
 
     def other_entries(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """What the `state_dict` holds besides these tensors: extra state, and packed weights."""
-        others = {name: value for name, value in self.by_name(self.module.state_dict()).items() if name not in tensors}
+        entries = by_name(self.module, self.module.state_dict())
+        others = {name: value for name, value in entries.items() if name not in tensors}
         addresses = {tensor.data_ptr() for tensor in tensors.values()} if others else set()
         return {name: v for name, v in others.items() if not (is_dense(v) and v.data_ptr() in addresses)}
 
@@ -168,32 +226,20 @@ class ModuleModel(Model):
         return copy_to_cpu(tensor)
 
     def copy_in(self, tensor: Tensor, value: Tensor) -> None:
-        tensor.data.copy_(value)
+        if tensor.shape != value.shape:  # a buffer that its layer has resized
+            tensor.data = value.to(tensor.device, copy=True)
+        elif 0 not in tensor.stride() or tensor.is_contiguous():  # an expanded one cannot be written to
+            tensor.data.copy_(value)
 
     def _non_persistent(self) -> dict[str, tuple[nn.Module, str]]:
-        buffers = self._buffers(persistent=False)
+        buffers = buffers_of(self.module, persistent=False)
         return {plain_name(path) + NON_PERSISTENT: (layer, attribute) for path, layer, attribute in buffers}
-
-    def _buffers(self, persistent: bool) -> Iterator[tuple[str, nn.Module, str]]:
-        """(path, layer, attribute) of each buffer of one kind."""
-        for path, layer in self.module.named_modules(remove_duplicate=False):
-            for attribute, buffer in layer._buffers.items():
-                if buffer is not None and persistent != (attribute in layer._non_persistent_buffers_set):
-                    yield f"{path}.{attribute}".lstrip("."), layer, attribute
-
-    def by_name(self, by_path: Mapping[str, T]) -> dict[str, T]:
-        """Rename to the plain model's names, without what compiling, sharding, checkpointing and pruning add."""
-        originals = [path.removesuffix("_orig") for path in by_path if path.endswith("_orig")]
-        buffers = dict(self.module.named_buffers()) if originals else {}
-        pruned = {stem + "_orig": stem for stem in originals if stem + "_mask" in buffers}
-        pruned |= {stem + "_mask": stem + MASK for stem in pruned.values()}
-        return {plain_name(pruned.get(path, path)): value for path, value in by_path.items()}
 
     # Differentiating. Nothing here is cached: pruning renames parameters during a fit, and a head may be replaced.
 
     @property
     def parameters(self) -> dict[str, Tensor]:
-        return self.by_name(dict(self.module.named_parameters()))
+        return by_name(self.module, dict(self.module.named_parameters()))
 
     @property
     def norms(self) -> dict[str, Any]:
@@ -220,10 +266,16 @@ class ModuleModel(Model):
         torch.clear_autocast_cache()
         return {name: leaves[name].grad for name in names}
 
-    def differentiable(self) -> AbstractContextManager:
+    @contextmanager
+    def differentiable(self) -> Iterator[None]:
         """Switch cuDNN off for recurrent layers, for which it has no backward pass in eval mode."""
-        recurrent = self.device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in self.module.modules())
-        return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
+        recurrent = any(isinstance(m, nn.RNNBase) for m in self.module.modules())
+        enabled = torch.backends.cudnn.enabled  # `cudnn.flags` raises once `fp32_precision` has been set
+        torch.backends.cudnn.enabled = enabled and not recurrent
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.enabled = enabled
 
     def slope(self, objective: Callable[[], Tensor], direction: Mapping[str, Tensor]) -> Tensor:
         with forward_ad.dual_level(), warnings.catch_warnings():
@@ -234,13 +286,28 @@ class ModuleModel(Model):
             return torch.zeros_like(value) if slope is None else slope
 
     def _call_with(self, stand_ins: Mapping[str, Tensor], work: Callable[[], T]) -> T:
-        paths = self.by_name({path: f"module.{path}" for path, _ in self.module.named_parameters()})
+        paths = by_name(self.module, {path: f"module.{path}" for path, _ in self.module.named_parameters()})
         swapped = {paths[name]: tensor for name, tensor in stand_ins.items()}
         return torch.func.functional_call(_Holder(self.module), swapped, (work,))
 
 
-def plain_name(path: str) -> str:
-    return _WRAPPERS.sub("", path.lstrip("."))
+def _moved(batch: Any, device: torch.device) -> Any:
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: _moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        parts = [_moved(part, device) for part in batch]
+        return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
+    return batch
+
+
+def _freeze(quantiser: Any) -> None:
+    """Keep quantisation-aware training's observer from learning the past. One that has seen nothing rounds nothing."""
+    quantiser.disable_observer()
+    lowest = getattr(getattr(quantiser, "activation_post_process", None), "min_val", None)
+    if lowest is not None and not lowest.isfinite().any():
+        quantiser.disable_fake_quant()
 
 
 def _has_statistics(layer: nn.Module) -> bool:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 class Ranks:
     rank = 0
     world = 1
+    lockstep = False  # whether the model's own passes communicate, as a sharded one's do
 
     @property
     def leader(self) -> bool:
@@ -36,6 +37,11 @@ class Ranks:
     @contextmanager
     def together(self) -> Iterator[None]:
         """An error on one rank is raised on all, so that none waits for it."""
+        yield
+
+    @contextmanager
+    def inside_model(self) -> Iterator[None]:
+        """Around a pass that ranks run on different samples. In lockstep, an error there cannot be shared."""
         yield
 
     def in_step(self, batches: Iterator[T]) -> Iterator[T]:

@@ -74,6 +74,19 @@ class Weights:
                 return True
         return False
 
+    def shaken(self, names: Collection[str], epsilon: float) -> "Weights":
+        """These weights, with each value of the named tensors off by a random share of up to `epsilon`."""
+        generator = torch.Generator().manual_seed(0)
+
+        def shake(tensor: Tensor) -> Tensor:
+            factors = torch.empty(tensor.shape, dtype=torch.float32).uniform_(
+                1 - epsilon, 1 + epsilon, generator=generator
+            )
+            return (tensor * factors).to(tensor.dtype)
+
+        chosen = {name: t for name, t in self.tensors.items() if name in names and t.is_floating_point()}
+        return Weights(self.tensors | {name: shake(tensor) for name, tensor in chosen.items()})
+
     def mismatch(self, other: "Weights") -> str | None:
         """The first layer in which these weights differ from the others in shape, in words."""
         if self.shapes == other.shapes:

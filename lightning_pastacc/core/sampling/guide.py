@@ -37,7 +37,7 @@ class Guide:
     @classmethod
     def _select(cls, evaluation: Evaluation, classes: int, names: frozenset[str]) -> "Guide":
         parts = evaluation.parts
-        votes = evaluation.scores.labels < classes
+        votes = evaluation.scores.scorable(classes)
         for name in parts.sizes.keys() - names:
             votes[parts.spans[name]] = False
         counts = {name: int(np.count_nonzero(votes[span])) for name, span in parts.spans.items()}
