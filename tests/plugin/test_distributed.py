@@ -12,14 +12,24 @@ from tests.kit import ROOT, Model, accuracy, blobs, fit, python
 from tests.plugin.two_ranks import CASES, STRATEGIES
 
 
-def test_ddp_and_both_fsdps_on_two_nodes():
+def on_two_nodes(script, **settings):
     launch = f"-m torch.distributed.run --nnodes=2 --master-addr=127.0.0.1 --master-port={find_free_network_port()}"
+
+    def node(rank):
+        return python(*launch.split(), f"--node-rank={rank}", ROOT / "tests/plugin" / script, **settings)
+
     with ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda node: python(*launch.split(), f"--node-rank={node}", ROOT / "tests/plugin/two_ranks.py"), (0, 1)
-            )
-        )
+        return list(pool.map(node, (0, 1)))
+
+
+def test_a_failure_inside_a_sharded_model_hangs_no_rank():
+    first, second = on_two_nodes("failing_shard.py", check=False)
+    assert first.returncode
+    assert "rank 1 failed inside the sharded model with OutOfMemoryError" in second.stderr
+
+
+def test_ddp_and_both_fsdps_on_two_nodes():
+    on_two_nodes("two_ranks.py")
     for rank in (0, 1):
         results = json.loads(Path(f"rank{rank}.json").read_text())
         assert len(results) == len(STRATEGIES) * len(CASES)

@@ -63,7 +63,10 @@ def test_precisions(precision):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 def test_cuda(precision):
-    check(precision=precision, accelerator="cuda", devices=1, tolerance=0.01)
+    model, monitor = check(precision=precision, accelerator="cuda", devices=1, tolerance=0.01)
+    model.evaluated = 0
+    monitor.prepare(model)
+    assert (model.evaluated <= 2 * 256, model.device.type) == (True, "cpu")
 
 
 @pytest.mark.parametrize("settings", [{"accumulate_grad_batches": 3}, {"barebones": True}])

@@ -4,6 +4,7 @@ import json
 import traceback
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from torch.utils.data import TensorDataset
 
 from lightning_pastacc import Gate, GradSum, PastAccuracy, PastAccuracyMonitor, Probe
 from lightning_pastacc.core.models.module import ModuleModel
+from lightning_pastacc.plugin import distributed
 from lightning_pastacc.plugin.strategies import model_for
+from tests.devices.test_devices import Limited
 from tests.kit import Items, Model, accuracy, blobs, fit, mislabelled, network, same
 
 X, Y = blobs(601).tensors
@@ -25,11 +28,15 @@ class CpuFSDP(FSDPStrategy):
     """Lightning and torch want an accelerator for FSDP, which runs on gloo all the same."""
 
     def _setup_model(self, model):
+        if any(isinstance(layer, FullyShardedDataParallel) for layer in model.modules()):
+            return super()._setup_model(model)  # which leaves the root as it is
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
 
 
 class Sharded(Model):
     def configure_model(self):
+        if isinstance(self.trainer.strategy, CpuFSDP) and "auto_wrap_policy" not in self.trainer.strategy.kwargs:
+            self.net = FullyShardedDataParallel(self.net, device_id=torch.device("cpu"), use_orig_params=True)
         if self.device_mesh is not None:
             fully_shard(self.net[0], mesh=self.device_mesh["data_parallel"])
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
@@ -38,6 +45,7 @@ class Sharded(Model):
 STRATEGIES = {
     "ddp": lambda: "ddp",
     "fsdp": lambda: CpuFSDP(auto_wrap_policy={torch.nn.Linear}),
+    "fsdp by hand": CpuFSDP,
     "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
 }
 if not hasattr(torch.cpu.Stream, "record_event"):  # an older torch, whose FSDP2 needs a GPU
@@ -132,7 +140,24 @@ def survives_trouble_on_one_rank(strategy):
         train(strategy, monitor)
 
 
+def goes_on_without_ef_if_one_rank_has_no_room(strategy):
+    if strategy == "ddp":
+        model = Limited(room=(1000, 0)[dist.get_rank()])
+        fit(model, monitor := PastAccuracyMonitor(ODD), strategy="ddp", devices=1, num_nodes=2)
+        assert "memory ran out" in monitor.report.reason
+        assert monitor.report.actual.after == pytest.approx(accuracy(model, ODD))
+
+
+def broadcasts_in_pieces(strategy):
+    with patch.object(distributed, "PIECE", 1000), patch.object(dist, "broadcast", wraps=dist.broadcast) as sent:
+        received = distributed.ProcessGroup(torch.device("cpu"), False).broadcast(X + dist.get_rank())
+    assert torch.equal(received, X)
+    assert max(call.args[0].numel() for call in sent.call_args_list) == 1000
+
+
 CASES = [
+    goes_on_without_ef_if_one_rank_has_no_room,
+    broadcasts_in_pieces,
     matches_one_process,
     sketches,
     leaves_training_unchanged,
