@@ -11,6 +11,7 @@ from torch import nn
 from lightning_pastacc.core.models.module import ModuleModel
 from lightning_pastacc.core.models.placement import Placement, has_accelerator
 from lightning_pastacc.core.models.ranks import Ranks
+from lightning_pastacc.core.models.traces import Traces
 from lightning_pastacc.plugin import compat
 from lightning_pastacc.plugin.compat import is_a, overrides
 from lightning_pastacc.plugin.namespaces import Trainer
@@ -114,10 +115,13 @@ class TrainerModel(HookedModel):
     def convert(self, batch: Any) -> Any:
         return self.plugin.convert_input(batch) if self.plugin else batch
 
-    def layers(self) -> set[nn.Module]:
-        """With the strategy's wrapper, whose mode Lightning's default hooks set."""
-        is_own = self.subject is self.trainer.lightning_module
-        return super().layers() | ({self.trainer.model} if is_own and self.trainer.model is not None else set())
+    def traces(self) -> Traces:
+        """Mode hooks may also switch the strategy's wrapper, and an optimiser that has modes, as schedule-free do."""
+        trainer = self.trainer
+        if self.subject is not trainer.lightning_module or trainer.model is None:
+            return super().traces()
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        return Traces({*self.layers(), trainer.model}, groups)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

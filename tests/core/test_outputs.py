@@ -1,6 +1,7 @@
 """Outputs, batches and labels mean what they do to torchmetrics. What could be read in two ways is refused."""
 
 from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -175,6 +176,17 @@ def test_samples_labelled_minus_100_are_left_out(method):
     assert (report.left_out, report.verdict) == (0, "adopt")
     assert report.joined == {"some": pytest.approx(accuracy(old, labelled))}
     assert report.ef == pytest.approx(report_of(old, new, labelled, method=method).ef, rel=1e-3)
+
+
+def test_hugging_face_class_labels_must_agree():
+    class Table(list):
+        def __init__(self, names):
+            super().__init__([{"input": torch.eye(2)[0], "label": len(names)}])
+            self.features = {"label": SimpleNamespace(names=names)}
+
+    assert len(PastAccuracy({"a": Table(["no", "yes"]), "b": Table(["no"])}).past) == 2
+    with pytest.raises(ValueError, match="align_labels_with_mapping"):
+        PastAccuracy({"a": Table(["no", "yes"]), "b": Table(["yes"])})
 
 
 def test_image_folders_must_number_their_classes_alike(tmp_path):

@@ -185,6 +185,28 @@ def test_the_modules_mode_hooks_run_both_ways(stage):
     assert model.training
 
 
+def test_an_optimiser_with_modes_stays_in_the_one_that_it_was_left_in():
+    class ScheduleFree(Model):
+        def set_mode(self, training):
+            (group,) = self.trainer.optimizers[0].param_groups
+            if group.get("train_mode", True) != training:
+                self.net[0].bias.data += -1 if training else 1
+                group["train_mode"] = training
+
+        def on_validation_model_eval(self):
+            self.set_mode(False)
+
+        def on_validation_model_train(self):
+            self.set_mode(True)
+
+        on_train_end = on_validation_model_eval
+
+    model = ScheduleFree()
+    made = fit(model, monitor := PastAccuracyMonitor(PAST, method=Probe(200)))
+    assert monitor.report.actual.after == pytest.approx(accuracy(model, PAST))
+    assert not made.optimizers[0].param_groups[0]["train_mode"]
+
+
 def test_hooks_get_each_data_sets_dataloader_idx():
     class Shifting(Model):
         def on_after_batch_transfer(self, batch, dataloader_idx):

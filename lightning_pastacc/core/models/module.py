@@ -111,15 +111,19 @@ class ModuleModel(Model):
             stack.enter_context(super().evaluating())
             if "torch._dynamo" in sys.modules:  # our ragged batches would recompile, and alter training's kernels
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            self._traces = Traces(self.layers())
+            self._traces = self.traces()
             stack.callback(setattr, self, "_traces", None)
             stack.callback(self._reset, own, self._traces)
             stack.callback(self.leave_eval)
             self.enter_eval()
             yield
 
+    def traces(self) -> Traces:
+        """Note all that a pass may change."""
+        return Traces(self.layers())
+
     def layers(self) -> set[nn.Module]:
-        """All that a pass may touch, with those that the module has had before."""
+        """The module's layers, with those that it has had before."""
         return {*self.module.modules(), *(layer for known in self._structures.values() for layer in known.layers)}
 
     def enter_eval(self) -> None:

@@ -13,15 +13,20 @@ _WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")  # they set 
 
 
 class Traces:
-    """The layers' attributes now, by reference, and the content of those that are lists, dicts or sets."""
+    """The layers' attributes now, by reference, and the content of those that are lists, dicts or sets.
 
-    def __init__(self, layers: Iterable[nn.Module]) -> None:
+    `others` are further containers that a pass may change.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module], others: Iterable[Any] = ()) -> None:
         # Frozen TorchScript has no mode.
         self._modes = {layer: layer.training for layer in layers if hasattr(layer, "training")}
         self._attributes = [(vars(m), dict(vars(m))) for m in self._modes if type(m).__name__ not in _WRAPPERS]
         self._trains = [(p, p.requires_grad) for layer in self._modes for p in layer.parameters(recurse=False)]
         values = (value for _, saved in self._attributes for name, value in saved.items() if name not in _TORCHS_OWN)
-        self._containers: list[Any] = [(value, copy(value)) for value in values if type(value) in _CONTAINERS]
+        self._containers: list[Any] = [
+            (value, copy(value)) for value in (*values, *others) if type(value) in _CONTAINERS
+        ]
 
     def put_back(self) -> None:
         for attributes, saved in self._attributes:
