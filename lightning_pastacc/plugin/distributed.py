@@ -68,6 +68,7 @@ class ProcessGroup(Ranks):
         except Exception as error:
             if not self.lockstep:
                 raise
+            self.out_of_step = True
             raise SystemExit(
                 f"PastAccuracyMonitor: rank {self.rank} failed inside the sharded model with {type(error).__name__}: "
                 f"{error}\nThe other ranks would wait for it for ever, so it ends. If memory ran out, give the past a "

@@ -77,13 +77,22 @@ class FSDP1Model(ShardedModel):
             return super().run(predict, batch, dataloader_idx)
         forward = self.subject.forward
 
-        def inside(batch: Any) -> T:
+        errors = []
+
+        def inside(batch: Any) -> T | None:
             with patch.object(self.subject, "forward", forward):
-                return predict(self.subject, batch)
+                try:
+                    return predict(self.subject, batch)
+                except Exception as error:  # the wrapper must end its pass, or it refuses every later call
+                    errors.append(error)
+                    return None
 
         batch = self.transfer(batch, dataloader_idx)
         with self.precision(), patch.object(self.subject, "forward", inside):
-            return self.module(batch)
+            result = self.module(batch)
+        if errors:
+            raise errors[0]
+        return result
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, Tensor]]:

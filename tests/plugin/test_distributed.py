@@ -25,7 +25,7 @@ def on_two_nodes(script, **settings):
 def test_a_failure_inside_a_sharded_model_hangs_no_rank():
     first, second = on_two_nodes("failing_shard.py", check=False)
     assert first.returncode
-    assert "rank 1 failed inside the sharded model with OutOfMemoryError" in second.stderr
+    assert "\nPastAccuracyMonitor: rank 1 failed inside the sharded model with OutOfMemoryError" in second.stderr
 
 
 def test_ddp_and_both_fsdps_on_two_nodes():

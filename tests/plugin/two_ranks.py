@@ -148,6 +148,11 @@ def goes_on_without_ef_if_one_rank_has_no_room(strategy):
         assert monitor.report.actual.after == pytest.approx(accuracy(model, ODD))
 
 
+def names_the_cause_of_a_refusal(strategy):
+    with pytest.raises(TypeError, match="Pass predict="):
+        train(strategy, PastAccuracyMonitor(TensorDataset(X, Y, Y)))
+
+
 def broadcasts_in_pieces(strategy):
     with patch.object(distributed, "PIECE", 1000), patch.object(dist, "broadcast", wraps=dist.broadcast) as sent:
         received = distributed.ProcessGroup(torch.device("cpu"), False).broadcast(X + dist.get_rank())
@@ -158,6 +163,7 @@ def broadcasts_in_pieces(strategy):
 CASES = [
     goes_on_without_ef_if_one_rank_has_no_room,
     broadcasts_in_pieces,
+    names_the_cause_of_a_refusal,
     matches_one_process,
     sketches,
     leaves_training_unchanged,

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.ao.quantization import FakeQuantizeBase
 from torch.autograd import forward_ad
 
 from lightning_pastacc.core.models.entries import copy_to_cpu, flatten, is_dense, unflatten
@@ -112,9 +111,7 @@ class ModuleModel(Model):
             if "torch._dynamo" in sys.modules:  # our ragged batches would recompile, and alter training's kernels
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             self._traces = self.traces()
-            stack.callback(setattr, self, "_traces", None)
-            stack.callback(self._reset, own, self._traces)
-            stack.callback(self.leave_eval)
+            stack.callback(self._undo_passes, own, self._traces)
             self.enter_eval()
             yield
 
@@ -132,12 +129,21 @@ class ModuleModel(Model):
             self.module.train()
             self.module.eval()
         for layer in self.module.modules():
-            if isinstance(layer, FakeQuantizeBase):
+            if "observer_enabled" in layer._buffers and hasattr(layer, "disable_observer"):
                 _freeze(layer)
 
     def leave_eval(self) -> None:
         with suppress(NotImplementedError):
             self.module.train()
+
+    def _undo_passes(self, own: Weights, traces: Traces) -> None:
+        self._traces = None
+        if self.ranks.out_of_step:  # a sharded model's weights are reached only together with the other ranks
+            return
+        try:
+            self.leave_eval()
+        finally:
+            self._reset(own, traces)
 
     def _reset(self, weights: Weights, traces: Traces) -> None:
         """Undo all that the passes did to the module, and give it these weights."""

@@ -14,6 +14,7 @@ class Ranks:
     rank = 0
     world = 1
     lockstep = False  # whether the model's own passes communicate, as a sharded one's do
+    out_of_step = False  # whether this rank has failed inside such a pass
 
     @property
     def leader(self) -> bool:
