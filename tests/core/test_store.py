@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_pastacc import Gate, PastAccuracy, PastAccuracyMonitor, Probe, load_adopted
+from lightning_pastacc.core.data.sources import Source
 from lightning_pastacc.core.history import store
 from lightning_pastacc.core.history.store import StoreError
 from tests.kit import Items, Model, accuracy, blobs, fit, network, same, updated, weights
@@ -65,6 +66,15 @@ def test_adding_the_same_data_twice_changes_nothing():
     assert engine.past.sizes == {"past": 3000, "march": 50}
     with pytest.raises(ValueError, match="other data named 'march'"):
         engine.add_past(blobs(50, 8), "march")
+
+
+def test_naming_many_data_sets_compares_only_those_that_start_alike(monkeypatch):
+    compared = []
+    same_as = Source.same_as
+    monkeypatch.setattr(Source, "same_as", lambda a, b: compared.append(1) or same_as(a, b))
+    past = {f"day {day}": blobs(5, day) for day in range(300)}
+    engine = opened(past | {"again": Items(blobs(5, 7))})
+    assert (list(engine.past.sizes), len(compared)) == (list(past), 1)
 
 
 def test_a_second_writer_is_refused(model):

@@ -33,7 +33,8 @@ class Loader:
         self._sources = list(past.sources.values())
         self._names = list(past.sources)
         layouts = [source.layout if mix and len(self._sources) > 1 else source for source in self._sources]
-        self._leaders = np.array([layouts.index(layout) for layout in layouts])
+        first: dict[Any, int] = {}
+        self._leaders = np.array([first.setdefault(layout, number) for number, layout in enumerate(layouts)])
 
     def cut(self, indices: np.ndarray, ranks: int, most: int | None = None) -> list[np.ndarray]:
         """Positions in ascending `indices`, in runs that give each rank one batch of at most `most` samples.

@@ -1,7 +1,8 @@
 """The past: named data sets, addressed by one running index."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Past(Dataset):
         self.places = {name: place for place, name in enumerate(dict.fromkeys([*given, *sources]))}  # dataloader_idx
         self.sizes = {name: len(source) for name, source in sources.items()}
         self.layout = Layout(self.sizes)
+        self._in_order = list(self.sources.items())
         if len(self) >= 2**31:
             raise ValueError(f"The past may hold up to 2**31 - 1 samples, not {len(self):,}. Give a part of it.")
 
@@ -32,24 +34,31 @@ class Past(Dataset):
 
     def add(self, given: Any, name: str | None = None) -> "Past":
         """The past with one data set more, or a mapping of them. One that is there already changes nothing."""
-        if isinstance(given, Mapping):
-            past = self
-            for key, part in given.items():
-                past = past._with(part, str(key))
-        else:
-            past = self._with(given, name)
-        require_one_numbering({name: source.dataset for name, source in past.sources.items()})
-        return past
+        added = _named(given, name)
+        sources = dict(self.sources)
+        places = list(self.places)
+        sizes = Counter([*self.sizes.values(), *(len(source) for _, source in added)])
+        alike: dict[tuple[int, int], list[Source]] = defaultdict(list)
 
-    def _with(self, given: Any, name: str | None) -> "Past":
-        source = Source.of(given)
-        if any(source.same_as(other) for other in self.sources.values()):
-            return Past(self.sources, [*self.places, name]) if name else self
-        if name in self.sources:
-            raise ValueError(f"The past holds other data named {name!r}. Use a new name, or remove_past({name!r}).")
-        defaults = ("past", *(f"past_{i}" for i in range(2, len(self.sources) + 2)))
-        name = name or next(free for free in defaults if free not in self.sources)
-        return Past({**self.sources, name: source}, list(self.places))
+        def peers(source: Source) -> list[Source]:
+            """Those that could be the same. A sample is read only where the sizes do not tell."""
+            return alike[len(source), source.first_digest if sizes[len(source)] > 1 else 0]
+
+        for source in sources.values():
+            peers(source).append(source)
+        for key, source in added:
+            if not any(source.same_as(other) for other in peers(source)):
+                if key in sources:
+                    raise ValueError(
+                        f"The past holds other data named {key!r}. Use a new name, or remove_past({key!r})."
+                    )
+                key = key or _free_name(sources)
+                sources[key] = source
+                peers(source).append(source)
+            if key:
+                places.append(key)
+        require_one_numbering({key: source.dataset for key, source in sources.items()})
+        return Past(sources, places)
 
     def without(self, name: str) -> "Past":
         sources = {key: source for key, source in self.sources.items() if key != name}
@@ -64,9 +73,8 @@ class Past(Dataset):
         """Ascending running indices as (name, source, rows), for each data set that they touch."""
         offsets = self.layout.offsets
         cuts = indices.searchsorted(offsets)
-        named = list(self.sources.items())
         for i in np.flatnonzero(np.diff(cuts)):
-            yield *named[i], indices[cuts[i] : cuts[i + 1]] - offsets[i]
+            yield *self._in_order[i], indices[cuts[i] : cuts[i + 1]] - offsets[i]
 
     def __getitem__(self, indices: np.ndarray) -> tuple[Any, np.ndarray]:
         """(one collated batch, its samples' digests) for ascending running indices of sources with one layout."""
@@ -85,3 +93,13 @@ class Past(Dataset):
             return batch, batch_digests(batch, len(indices))
         digests = item_digests(items)  # before collating, which may pad them or take them apart
         return collate(items), digests
+
+
+def _named(given: Any, name: str | None) -> list[tuple[str | None, Source]]:
+    if isinstance(given, Mapping):
+        return [pair for key, part in given.items() for pair in _named(part, str(key))]
+    return [(name, Source.of(given))]
+
+
+def _free_name(taken: Container[str]) -> str:
+    return next(name for name in chain(["past"], (f"past_{i}" for i in count(2))) if name not in taken)

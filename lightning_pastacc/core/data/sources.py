@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from lightning_pastacc.core.data.digests import item_digests
 from lightning_pastacc.core.data.randomness import isolated_generators
 from lightning_pastacc.core.data.samplers import subset_of
 
@@ -108,6 +109,12 @@ class Source:
             return np.array_equal(self.ids(rows), other.ids(rows))
         rest = ((self._leaves(row), other._leaves(row)) for row in range(1, len(self)))
         return all(_same(a, b) for a, b in chain([(self._first, other._first)], rest))
+
+    @cached_property
+    def first_digest(self) -> int:
+        """Of the first sample, whether its numbers are tensors or plain. Sources that are the same share it."""
+        leaves = [leaf.item() if getattr(leaf, "ndim", None) == 0 else leaf for leaf in self._first]
+        return int(item_digests([leaves])[0])
 
     @cached_property
     def _first(self) -> list[Any]:
