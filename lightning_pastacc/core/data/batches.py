@@ -30,9 +30,8 @@ class Loader:
         self.past = past
         self.singles = singles
         self.workers = Workers(past)
-        self._sources = list(past.sources.values())
-        self._names = list(past.sources)
-        layouts = [source.layout if mix and len(self._sources) > 1 else source for source in self._sources]
+        sources = past.sources.values()
+        layouts = [source.layout if mix and len(sources) > 1 else source for source in sources]
         first: dict[Any, int] = {}
         self._leaders = np.array([first.setdefault(layout, number) for number, layout in enumerate(layouts)])
 
@@ -45,7 +44,7 @@ class Loader:
         leaders = self._leaders[self.past.layout.dataset_of(indices)] if mixed else np.zeros(len(indices), bool)
         runs = []
         for leader in np.unique(self._leaders):
-            source = self._sources[leader]
+            _, source = self.past.in_order[leader]
             positions = np.flatnonzero(leaders == leader).astype(np.int32)
             if len(positions):
                 size = ranks * min(source.batch_size, most or len(positions))
@@ -57,11 +56,12 @@ class Loader:
     def load(self, plan: list[np.ndarray]) -> Iterator[Loaded]:
         """Load a batch for each array of indices."""
         numbers = self.past.layout.dataset_of(np.array([indices[0] for indices in plan], np.int64))
-        sources = [self._sources[number] for number in numbers]
+        named = [self.past.in_order[number] for number in numbers]
+        sources = [source for _, source in named]
         if not self.singles:
             plan = [rows.repeat(2) if len(rows) == 1 < s.batch_size else rows for rows, s in zip(plan, sources)]
         for_workers = [indices for indices, source in zip(plan, sources) if source.workers]
         from_workers = self.workers.load(for_workers) if for_workers else iter(())
-        for indices, source, number in zip(plan, sources, numbers):
+        for indices, (name, source) in zip(plan, named):
             content, digests = next(from_workers) if source.workers else self.past[indices]
-            yield Loaded(content, digests, self.past.places[self._names[number]])
+            yield Loaded(content, digests, self.past.places[name])

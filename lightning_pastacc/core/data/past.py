@@ -25,7 +25,7 @@ class Past(Dataset):
         self.places = {name: place for place, name in enumerate(dict.fromkeys([*given, *sources]))}  # dataloader_idx
         self.sizes = {name: len(source) for name, source in sources.items()}
         self.layout = Layout(self.sizes)
-        self._in_order = list(self.sources.items())
+        self.in_order = list(self.sources.items())
         if len(self) >= 2**31:
             raise ValueError(f"The past may hold up to 2**31 - 1 samples, not {len(self):,}. Give a part of it.")
 
@@ -74,7 +74,7 @@ class Past(Dataset):
         offsets = self.layout.offsets
         cuts = indices.searchsorted(offsets)
         for i in np.flatnonzero(np.diff(cuts)):
-            yield *self._in_order[i], indices[cuts[i] : cuts[i + 1]] - offsets[i]
+            yield *self.in_order[i], indices[cuts[i] : cuts[i + 1]] - offsets[i]
 
     def __getitem__(self, indices: np.ndarray) -> tuple[Any, np.ndarray]:
         """(one collated batch, its samples' digests) for ascending running indices of sources with one layout."""

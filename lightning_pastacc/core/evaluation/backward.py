@@ -105,7 +105,7 @@ def slopes(
         return objective(logits, as_labels(targets)[: len(logits)].to(logits.device))
 
     with ranks.together():
-        for batch in reader.batches(indices, list(map(reader.share, reader.loader.cut(indices, ranks.world)))):
+        for batch in reader.batches(indices, reader.shares(indices)):
             found[batch.positions] = reader.model.slope(partial(values, batch), direction).cpu().double()
         collector.flush()
     ranks.sum(found)

@@ -32,7 +32,7 @@ def agreed_snapshot(model: Model) -> tuple[Weights, bool]:
 
 
 class Evaluator:
-    """Loads the weights that are asked for, and gives the model its own back at the end."""
+    """Loads the weights that are asked for, unless the model has them already."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader

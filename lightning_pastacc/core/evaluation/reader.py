@@ -42,9 +42,8 @@ class Reader:
     def read(self, indices: np.ndarray, kind: OutputKind, title: str = "", most: int | None = None) -> Scores:
         """Run one forward pass for each sample, in batches of the loaders' sizes or at `most`."""
         collector = Collector(len(indices), kind)
-        shares = list(map(self.share, self.loader.cut(indices, self.ranks.world, most)))
         with self.ranks.together():
-            for batch in self.batches(indices, shares, title):
+            for batch in self.batches(indices, self.shares(indices, most), title):
                 with self.ranks.inside_model():
                     outputs, targets = self.forward(batch.loaded)
                 collector.add(batch, outputs, targets)
@@ -83,6 +82,10 @@ class Reader:
     def share(self, run: np.ndarray) -> np.ndarray:
         """This rank's part of a run of positions."""
         return run[self.ranks.rank :: self.ranks.world]
+
+    def shares(self, indices: np.ndarray, most: int | None = None) -> list[np.ndarray]:
+        """This rank's part of each batch that the indices are cut into."""
+        return [self.share(run) for run in self.loader.cut(indices, self.ranks.world, most)]
 
     def batches(self, indices: np.ndarray, shares: list[np.ndarray], title: str = "") -> Iterator[Batch]:
         """Load this rank's shares. In place of an empty one it runs a filler, to stay in step with the others."""

@@ -40,7 +40,7 @@ def _ceiling(values: np.ndarray) -> float:
 def agree(stored: Scores, now: Scores, epsilon: float, shaken: Callable[[np.ndarray], Scores]) -> bool:
     """Whether the margins of the same samples are equal but for rounding.
 
-    Networks differ a hundredfold in how they magnify coarse rounding. So where the usual limit is passed, this one's
+    Networks differ widely in how they magnify coarse rounding. So where the usual limit is passed, this one's
     noise is measured: `shaken` runs some of the positions again, with other rounding.
     """
     scale = scale_of(stored.margins)
