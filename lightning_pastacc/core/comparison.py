@@ -1,47 +1,31 @@
 """Comparing a known model with a candidate: exactly, or from a draw that does not grow with the past."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import numpy as np
 
+from lightning_pastacc.core.candidate import Candidate
+from lightning_pastacc.core.electorate import Electorate
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.gate import Decision
+from lightning_pastacc.core.sampling.carried import Carried, refreshed
 from lightning_pastacc.core.sampling.chance import beats_chance
-from lightning_pastacc.core.sampling.estimator import Estimator
+from lightning_pastacc.core.sampling.estimator import Estimator, meets
 from lightning_pastacc.core.sampling.guide import Guide
+from lightning_pastacc.core.sampling.plan import Goal
 from lightning_pastacc.core.sampling.totals import Totals
-from lightning_pastacc.core.versions import Candidate, Versions
+from lightning_pastacc.core.versions import Versions
+
+FINE = 0.002  # the tolerance up to which two accuracies are subtracted, in place of a paired draw
+WORTH_CARRYING = 0.02  # the share of the past from which a probe's results are kept to refresh the guide
 
 
 class CannotCompare(Exception):
     """The known model has no results that apply, and cannot be run. The message finishes a sentence about it."""
-
-
-@dataclass(frozen=True)
-class Electorate:
-    """Which samples have a vote.
-
-    A new data set with a class that the model lacks has none: a gain there would hide a loss on the old classes. In a
-    data set that has had a vote before, only the samples of such a class are left out.
-    """
-
-    joined: Collection[str]  # the data sets that have had a vote before
-    classes: int | None = None  # of the adopted model, which sets the rule for others too
-    only: Collection[str] | None = None  # the data sets that the past held at the update
-
-    def names(self, evaluation: Evaluation) -> list[str]:
-        classes = self._classes(evaluation)
-        scorable = (name for name, label in evaluation.highest_labels.items() if label < classes or name in self.joined)
-        return [name for name in scorable if self.only is None or name in self.only]
-
-    def guide(self, evaluation: Evaluation) -> Guide:
-        return Guide.of(evaluation, self.names(evaluation), self._classes(evaluation))
-
-    def _classes(self, evaluation: Evaluation) -> int:
-        return min(evaluation.kind.classes, self.classes or evaluation.kind.classes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +37,6 @@ class Outcome:
     broken: np.ndarray  # the past's indices of the samples that were seen to break, ascending
     sensible: Callable[[], bool]  # whether one of the two models is known to beat chance
     exact: bool
-    samples: int = 0  # forward passes
     to_runner_up: float | None = None
 
 
@@ -72,12 +55,19 @@ def steering(versions: Versions, model: str, guide: str | None) -> str | None:
     return guide if not other.has_gaps and other.kind.classes == evaluation.kind.classes else None
 
 
+def guide_for(versions: Versions, model: str, measured: Guide) -> Guide:
+    """The guide of a draw under `model`: a full pass's `measured` results, with what later probes have kept."""
+    version = versions[model]
+    return refreshed(measured, version.carried, version.evaluation) if version.carried else measured
+
+
 class Comparison:
     """The change from the known model `reference` to a candidate.
 
     If the reference has had a full pass, only the candidate runs: the reference need not exist any more, or have the
-    candidate's shape. Otherwise the draw is *paired*. The newest full pass steers it, and each sample runs under both
-    models, which takes weights that still give the reference's results.
+    candidate's shape. Otherwise it takes weights that still give the reference's results, and the draw is *paired*:
+    earlier results steer it, and each sample runs under both models. For a fine tolerance it is cheaper to estimate
+    each model's accuracy once, and subtract.
     """
 
     def __init__(self, versions: Versions, reference: str, candidate: Candidate, electorate: Electorate) -> None:
@@ -85,53 +75,100 @@ class Comparison:
         self.reference = reference
         self.candidate = candidate
         self.electorate = electorate
+        self.tolerance = versions.process.method.tolerance
         self.paired = not versions[reference].evaluation.full
         if self.paired and not versions.stands_in(reference):
             raise CannotCompare("has had no full pass, and its weights no longer give its results in this model")
 
     def guide(self, newest: str | None) -> tuple[str, Guide]:
-        """(the model that steers a draw, its results on the samples that vote), given the `newest` with a full pass."""
+        """(the model that steers a draw, the guide on the samples that vote), given the `newest` with a full pass."""
         model = steering(self.versions, self.reference, newest)
         if model is None:
             self._evaluate_reference()
         model = model or self.reference
-        return model, self._voters(model)
+        return model, guide_for(self.versions, self.reference, self._voters(model))
 
     def exact(self) -> Outcome:
         """Compare on every sample, running each model that has had no full pass."""
-        passes = self.paired + (not self.candidate.evaluated)
         whole = self.versions.evaluate(self.candidate).scores
         self._evaluate_reference()
         guide = self._voters(self.reference)
-        return replace(_exact(guide, guide.pick(whole)), samples=passes * len(whole))
+        return _exact(guide, guide.pick(whole))
 
     def probe(
         self, guide: Guide, shifts: np.ndarray, budget: int, rng: np.random.Generator, decide: Decide
     ) -> tuple[Outcome, Decision]:
-        """Estimate from `budget` forward passes. Until `decide` can tell, each further look doubles the samples read.
+        """Estimate from `budget` forward passes, or as many more as the tolerance needs.
 
-        Once that would be half of them, all are read.
+        Until `decide` can tell, each further look doubles the passes. Once they would cover half of the samples, all
+        are read.
         """
-        passes = 1 + self.paired
-        spent = 0
         already_read = self.candidate.evaluated and not self.paired
-        if passes * len(guide) > budget and not already_read:
-            estimator = Estimator(guide, shifts, lambda positions: self._observe(guide, positions), rng, self.paired)
-            estimator.start(budget // passes)
-            for look in count(1):
-                spent = passes * len(estimator)
-                outcome = _estimated(estimator, spent)
+        is_worth_drawing = (1 + self.paired) * len(guide) > budget and not already_read
+        looks = count(1)
+        if is_worth_drawing and self.paired and self._subtracts:
+            outcome = self._by_accuracies(guide, shifts, budget, rng)
+            if (decision := decide(outcome, next(looks))).verdict != "undecided":
+                return outcome, decision
+        if is_worth_drawing:
+            estimator = Estimator(guide, shifts, partial(self._observe, guide), rng, self.paired)
+            estimator.start(budget)
+            for look in looks:
+                if self.tolerance:
+                    estimator.narrow(Goal(self.tolerance * len(guide)))
+                if len(estimator) == len(guide):
+                    break
+                outcome = _estimated(estimator)
                 decision = decide(outcome, look)
                 if decision.verdict != "undecided":
+                    self._keep(estimator, outcome.since_guide)
                     return outcome, decision
                 if 4 * len(estimator) > len(guide):
                     break
-                estimator.refine(len(estimator), decision.open_slices)
+                estimator.refine(estimator.spent, decision.open_slices)
         if guide.indices is None or self.paired or already_read:
             outcome = self.exact()
         else:  # the samples that have no vote can wait for the full pass
-            outcome = replace(_exact(guide, self._read(guide, np.arange(len(guide)))), samples=len(guide))
-        return replace(outcome, samples=spent + outcome.samples), decide(outcome, 1)
+            outcome = _exact(guide, self._read(guide, np.arange(len(guide))))
+        return outcome, decide(outcome, 1)
+
+    @property
+    def _subtracts(self) -> bool:
+        return self.tolerance is not None and self.tolerance <= FINE
+
+    def _keep(self, estimator: Estimator, since_guide: Totals) -> None:
+        """Leave with the candidate what a draw under it can use, if this one has seen enough to be worth it."""
+        if self._subtracts or len(estimator) >= WORTH_CARRYING * len(estimator.guide):
+            layout = self.versions.layout
+            self.candidate.carry = lambda: Carried.of(estimator.guide, estimator.expected_margins(), layout)
+        if self._subtracts:
+            self.candidate.accuracy = since_guide.accuracy()
+
+    def _by_accuracies(self, guide: Guide, shifts: np.ndarray, budget: int, rng: np.random.Generator) -> Outcome:
+        """The candidate's estimated accuracy, less the reference's.
+
+        That one is estimated again only if the stored one does not serve, so the errors of a line of updates cancel.
+        """
+        assert self.tolerance
+        goal = Goal(self.tolerance * len(guide), shared=True)
+
+        def estimated(margins: Callable[[np.ndarray], np.ndarray], shifts: np.ndarray) -> Estimator:
+            estimator = Estimator(guide, shifts, lambda at: (guide.scores.margins[at], margins(at)), rng, paired=False)
+            estimator.start(budget)
+            estimator.narrow(goal)
+            return estimator
+
+        after = self.candidate.accuracy  # from its comparison with another model
+        if after is None or after.slices != guide.slices or not meets(after, goal):
+            estimator = estimated(lambda positions: self._read(guide, positions).margins, shifts)
+            after = estimator.totals().accuracy()
+            self._keep(estimator, estimator.totals())
+        before = _for_todays_past(self.versions[self.reference].accuracy, guide)
+        if before is None or not meets(before, goal):
+            before = estimated(partial(self._margins_before, guide), 0 * shifts).totals().accuracy()
+        assert self.candidate.evaluation is not None
+        broken = _seen_to_break(self.versions[self.reference].evaluation, self.candidate.evaluation, guide)
+        return Outcome(after.minus(before), after, broken, partial(_is_sensible, guide, after), exact=False)
 
     def _evaluate_reference(self) -> None:
         if self.paired:
@@ -147,13 +184,10 @@ class Comparison:
 
     def _observe(self, guide: Guide, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         after = self._read(guide, positions).margins
-        if not self.paired:
-            return guide.scores.margins[positions], after
-        reference = self.versions[self.reference]
-        assert reference.weights
-        indices = guide.indices_at(positions)
-        before = self.versions.evaluator.read(reference.weights, reference.evaluation.kind, indices, "Past: probe")
-        return before.margins, after
+        return self._margins_before(guide, positions) if self.paired else guide.scores.margins[positions], after
+
+    def _margins_before(self, guide: Guide, positions: np.ndarray) -> np.ndarray:
+        return self.versions.results(self.reference, guide.indices_at(positions), "Past: probe").margins
 
     def _read(self, guide: Guide, positions: np.ndarray) -> Scores:
         indices = guide.indices_at(positions)
@@ -177,15 +211,38 @@ def _exact(guide: Guide, after: Scores) -> Outcome:
     )
 
 
-def _estimated(estimator: Estimator, samples: int) -> Outcome:
+def _estimated(estimator: Estimator) -> Outcome:
     guide = estimator.guide
     totals = estimator.totals()
     since_guide = estimator.totals_since_guide() if estimator.paired else totals
     broken = np.sort(estimator.positions[(estimator.before > 0) & (estimator.after <= 0)])
+    return Outcome(
+        totals, since_guide, guide.indices_at(broken), partial(_is_sensible, guide, since_guide), exact=False
+    )
 
-    def sensible() -> bool:
-        """No guess does better than the commonest class."""
-        assert since_guide.before is not None
-        return guide.beats_chance or since_guide.before[0] + since_guide.bounds(0.001)[0, 0] > guide.class_sizes.max()
 
-    return Outcome(totals, since_guide, guide.indices_at(broken), sensible, exact=False, samples=samples)
+def _is_sensible(guide: Guide, since_guide: Totals) -> bool:
+    """No guess does better than the commonest class."""
+    assert since_guide.before is not None
+    return guide.beats_chance or since_guide.before[0] + since_guide.bounds(0.001)[0, 0] > guide.class_sizes.max()
+
+
+def _seen_to_break(before: Evaluation, after: Evaluation, guide: Guide) -> np.ndarray:
+    """The running indices of the samples with a vote that were read as right under one model, and then as wrong."""
+    broken = np.intersect1d(
+        before.indices_at(np.flatnonzero(before.scores.right)), after.indices_at(np.flatnonzero(~after.scores.right))
+    )
+    return broken if guide.indices is None else np.intersect1d(broken, guide.indices)
+
+
+def _for_todays_past(accuracy: Totals | None, guide: Guide) -> Totals | None:
+    """The reference's stored accuracy, with the data sets that have come since, if all their results are its own."""
+    if accuracy is None or guide.ages is None or accuracy.slices.classes != guide.slices.classes:
+        return None
+    sizes = accuracy.slices.datasets.sizes
+    added = guide.slices.datasets.indices(guide.sizes.keys() - sizes.keys())
+    if not sizes.items() <= guide.sizes.items() or guide.ages[added].any():
+        return None
+    new = guide.scores[added]
+    size, right = (guide.slices.sums(1.0 * flags, new.labels, added) for flags in (np.ones(len(new)), new.right))
+    return accuracy.with_datasets(guide.slices, size, right)

@@ -4,17 +4,21 @@ from collections.abc import Collection
 from dataclasses import replace
 from time import perf_counter
 
-from lightning_pastacc.core.comparison import CannotCompare, Comparison, Electorate, steering
+from lightning_pastacc.core.candidate import Candidate
+from lightning_pastacc.core.comparison import CannotCompare, Comparison, guide_for, steering
+from lightning_pastacc.core.electorate import Electorate
 from lightning_pastacc.core.evaluation.backward import NotDifferentiable
+from lightning_pastacc.core.gradsums import take_gradients
 from lightning_pastacc.core.history.events import History, Origin, Prepared, Started, Updated
 from lightning_pastacc.core.history.joining import on_other_samples
 from lightning_pastacc.core.history.state import State
 from lightning_pastacc.core.judging import Judge
 from lightning_pastacc.core.methods.rerun import Rerun
+from lightning_pastacc.core.methods.scope import MIN_DRAWS, SAMPLES_A_DRAW
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.process import Process
 from lightning_pastacc.core.results import Report
-from lightning_pastacc.core.versions import Candidate, Versions
+from lightning_pastacc.core.versions import Versions
 
 
 def blank_report(process: Process, state: State, origin: Origin, weights: Weights) -> Report:
@@ -148,14 +152,17 @@ class Draft:
             if source is None:
                 continue
             versions.fill(source)
-            guide = judge.voters(source)
+            guide = guide_for(versions, model, judge.voters(source))
             if len(guide):
                 _ = guide.strata, self.gate and guide.beats_chance, versions[source].evaluation.accuracies
                 _ = versions[source].evaluation.unlabelled
             if len(guide) and model == origin.before:
-                versions.take_gradients(
-                    source, guide, versions.evaluator.trainable if parameters is None else parameters
-                )
+                affords_its_own = len(versions[model].evaluation) >= MIN_DRAWS * SAMPLES_A_DRAW
+                wanted = versions.evaluator.trainable if parameters is None else parameters
+                if model != source and affords_its_own:
+                    take_gradients(versions, model, guide, wanted)
+                else:
+                    take_gradients(versions, source, judge.voters(source), wanted)
                 self._refit(source, judge)
 
     def _runnable_origin(self) -> Origin:
@@ -191,11 +198,12 @@ class Draft:
 
     # After an update
 
-    def estimate(self, candidate: Candidate, during_training: bool) -> Report:
+    def estimate(self, candidate: Candidate, during_training: bool, budget: int) -> Report:
         """Estimate the change from the origin. During training it always probes, and gives no verdict."""
         origin = origin_of(self.history)
         judge = self._judge(origin, candidate, gated=not during_training)
-        return judge.estimate(blank_report(self.process, self.state, origin, candidate.weights), during_training)
+        blank = blank_report(self.process, self.state, origin, candidate.weights)
+        return judge.estimate(blank, during_training, budget)
 
     def verify(self, candidate: Candidate, update: Updated | None = None) -> Updated | Report:
         """Give a candidate its full pass, and judge it. `update` is the one that made it, if that is known.
@@ -208,6 +216,7 @@ class Draft:
             self.ready()
         origin = Origin(update.start, update.before) if update else origin_of(self.history)
         versions.inspect(candidate, origin)
+        versions.recall(candidate)
         versions.evaluate(candidate)
         preferred = [*(pending.after for pending in reversed(self.history.pending)), origin.before]
         model = update.after if update else versions.identify(candidate, preferred)

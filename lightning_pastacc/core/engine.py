@@ -7,6 +7,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from lightning_pastacc.core.candidate import Candidate
 from lightning_pastacc.core.data.past import Past, PastData
 from lightning_pastacc.core.evaluation.predict import Predict, default_predict
 from lightning_pastacc.core.gate import Gate
@@ -20,7 +21,6 @@ from lightning_pastacc.core.models.ranks import Ranks
 from lightning_pastacc.core.process import Process
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.session import Session
-from lightning_pastacc.core.versions import Candidate
 
 AnyModel = Callable[..., Any] | Model
 
@@ -114,7 +114,10 @@ class PastAccuracy:
         """Estimate the change to a model. It records and adopts nothing, so it can be repeated, on any candidate."""
         clock = perf_counter()
         with self.open(model) as session:
-            report = session.estimate(Candidate(session.snapshot()), clock, ready=False)
+            self.process.last_probed = None
+            candidate = Candidate(session.snapshot())
+            report = session.estimate(candidate, clock, ready=False)
+            self.process.last_probed = replace(candidate, carry=None)
             for update in session.state.history.pending:
                 if update.report.weights_after == report.weights_after:
                     report = replace(report, update=update.report.update)

@@ -1,18 +1,24 @@
 """Writing files so that a crash leaves the old one or the new one, and so that users' text stays text."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from uuid import uuid4
 
+Content = bytes | Callable[[Path], None]  # or what writes it, so that a large file is never held in memory
 
-def write_atomically(path: Path, content: bytes) -> None:
+
+def write_atomically(path: Path, content: Content) -> None:
     """Replace a file in one step. When this returns, it would outlast a power cut."""
     make_folder(path.parent)
     temporary = path.with_name(f".{uuid4().hex}.tmp")
     try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
+        temporary.write_bytes(content if isinstance(content, bytes) else b"")
+        if not isinstance(content, bytes):
+            mode = temporary.stat().st_mode
+            content(temporary)
+            temporary.chmod(mode)  # safetensors lets only its owner read what it writes
+        with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         rename(temporary, path)
     finally:
@@ -21,17 +27,17 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def rename(source: Path, target: Path) -> None:
     source.replace(target)
-    _sync(target.parent)
+    sync(target.parent)
 
 
 def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+        sync(folder.parent)
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     """Send a folder's list of names to the disk. Windows cannot open a folder, and needs no such step."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)

@@ -6,8 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from lightning_pastacc.core.comparison import CannotCompare, Comparison, Electorate, Outcome
+from lightning_pastacc.core.candidate import Candidate
+from lightning_pastacc.core.comparison import CannotCompare, Comparison, Outcome
+from lightning_pastacc.core.electorate import Electorate
 from lightning_pastacc.core.gate import Decision, Gate
+from lightning_pastacc.core.gradsums import gradients_of
 from lightning_pastacc.core.history.events import Origin
 from lightning_pastacc.core.history.state import State
 from lightning_pastacc.core.methods.effect import Effect
@@ -15,7 +18,7 @@ from lightning_pastacc.core.process import PROBING
 from lightning_pastacc.core.results import Report, Verdict
 from lightning_pastacc.core.sampling.guide import Guide
 from lightning_pastacc.core.sampling.totals import Totals
-from lightning_pastacc.core.versions import Candidate, Versions
+from lightning_pastacc.core.versions import Versions
 
 MAX_BROKEN_IDS = 1000
 
@@ -53,10 +56,10 @@ class Judge:
         self.references = [model for model in dict.fromkeys([self.origin.before, *gated]) if model]
         self.newest = self.state.history.guide(self.state.evaluated)
 
-    def estimate(self, report: Report, must_probe: bool) -> Report:
+    def estimate(self, report: Report, must_probe: bool, budget: int) -> Report:
         """Fill in a report from a probe, or else from the method's forecast."""
         method = self.versions.process.method
-        self.versions.inspect(self.candidate, self.origin)
+        probabilities = self.versions.inspect(self.candidate, self.origin).probabilities
         if not (method.probes or self.gate or must_probe):
             return self._forecast(report)
         rng = self.versions.rng(PROBING)
@@ -69,14 +72,15 @@ class Judge:
                 effects.append(self.effect(model, guide))
                 shifts = effects[0].shifts
             decide = partial(self._decide, comparison.reference)
-            return Finding(*comparison.probe(guide, shifts, method.budget, rng, decide))
+            return Finding(*comparison.probe(guide, shifts, budget, rng, decide))
 
-        probabilities = self.versions.inspect(self.candidate, self.origin).probabilities
+        passes = self.versions.passes
+        self.candidate.accuracy = None
         findings = self._find(probe)
         if probabilities != self.versions.inspect(self.candidate, self.origin).probabilities:
             findings = self._find(probe)  # its outputs have turned out to be logits
         own = findings[self.origin.before].outcome
-        samples = sum(finding.outcome.samples for finding in findings.values() if finding.outcome)
+        samples = self.versions.passes - passes
         report = replace(report, estimated=own.totals.change() if own else None, samples=samples)
         return _with_effect(self._concluded(report, findings), next(iter(effects), None))
 
@@ -109,8 +113,10 @@ class Judge:
         return {name: found[name] for name in self.only or self.versions.layout.sizes if name in found}
 
     def effect(self, model: str, guide: Guide) -> Effect:
-        """EF of the update, by the GradSum of the model that steers it."""
+        """EF of the update, by the GradSum of its origin, or else of the `model` whose full pass steers it."""
         versions = self.versions
+        if gradients_of(versions, self.origin.before, guide):
+            model = self.origin.before
         before = versions[self.origin.before].weights
         after = self.candidate.weights
         if not (before and before.tensors and after.tensors):
@@ -120,7 +126,7 @@ class Judge:
         is_rebuilt = self.origin.start != self.origin.before and versions.same_code(self.origin.start)
         if is_rebuilt or not versions.same_code(self.origin.before):
             return Effect.none(guide, "more than the weights has changed, such as code, an adapter or preprocessing")
-        gradients = versions.gradients(model, guide)
+        gradients = gradients_of(versions, model, guide)
         taken_under = versions[model].weights
         if gradients is None or taken_under is None or taken_under.mismatch(before):
             return Effect.none(guide, versions.process.no_gradients.get(model, "the earlier model has no GradSum"))
@@ -236,4 +242,4 @@ class Judge:
 
 
 def _with_effect(report: Report, effect: Effect | None) -> Report:
-    return replace(report, ef=effect.by_label).noting(effect.missing) if effect else report
+    return replace(report, ef=effect.by_label, ef_scope=effect.scope).noting(effect.missing) if effect else report

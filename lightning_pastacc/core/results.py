@@ -1,7 +1,8 @@
 """What an update did to the past: the immutable values that users read."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Verdict = Literal["adopt", "reject", "undecided"]
@@ -48,6 +49,11 @@ class Change:
     def covers(self, delta: float) -> bool:
         return self.low - 1e-12 <= delta <= self.high + 1e-12
 
+    def to_dict(self) -> dict[str, Any]:
+        per_class = {label: part.to_dict() for label, part in self.per_class.items()}
+        per_dataset = {name: part.to_dict() for name, part in self.per_dataset.items()}
+        return {**vars(self), "per_class": per_class, "per_dataset": per_dataset}
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Change":
         per_class = {int(label): cls.from_dict(part) for label, part in fields["per_class"].items()}
@@ -86,6 +92,7 @@ class Report:
         since_adopted: The change from the model last adopted, if the update began from another.
         changed_samples: How many samples were edited or appended since the earlier model's full pass.
         left_out: How many samples had no vote, since the earlier model has no result or no class for them.
+        ef_scope: "all" if EF covers every parameter that moved, or "last layer". Empty without EF.
 
     Example:
         >>> Report(1, estimated=Change(-0.012, -0.017, -0.008), verdict="reject").summary
@@ -114,6 +121,7 @@ class Report:
     since_adopted: Change | None = None
     changed_samples: int = 0
     left_out: int = 0
+    ef_scope: str = ""
 
     @property
     def change(self) -> Change | None:
@@ -127,7 +135,7 @@ class Report:
         return ", ".join(filter(None, [*changes, self.verdict, "rolled back" * self.rolled_back])) or self.reason
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: v.to_dict() if isinstance(v, Change) else deepcopy(v) for name, v in vars(self).items()}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
@@ -153,6 +161,8 @@ class Report:
             lines.append(f"Exact change since the last full pass: {self.cumulative} points")
         if self.since_adopted:
             lines.append(f"Change from the model last adopted: {self.since_adopted} points")
+        if self.ef_scope == "last layer":
+            lines.append("EF covers the last layer only")
         spent = [f"{name} {seconds:.3f} s" for name, seconds in self.timings.items()]
         lines.append(", ".join([f"{self.samples:,} forward passes for the estimate", *spent]))
         return "\n".join([*lines, self.reason] if self.reason else lines)

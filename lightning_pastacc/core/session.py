@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from lightning_pastacc.core.candidate import Candidate
 from lightning_pastacc.core.data.past import Past
 from lightning_pastacc.core.draft import Draft, blank_report, origin_of
 from lightning_pastacc.core.evaluation.checks import output_kind, spread
@@ -22,7 +23,7 @@ from lightning_pastacc.core.models.model import Model
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.process import Estimate, Process
 from lightning_pastacc.core.results import Report
-from lightning_pastacc.core.versions import Candidate, Versions
+from lightning_pastacc.core.versions import Versions
 
 T = TypeVar("T")
 
@@ -80,13 +81,18 @@ class Session:
         state, _ = self._step(lambda draft: draft.begin(start, paired))
         self._commit(state)
 
-    def estimate(self, candidate: Candidate, since: float, during_training: bool = False, ready: bool = True) -> Report:
-        """Estimate the change, timed from the `perf_counter` value `since`. If not `ready`, catch up first."""
+    def estimate(
+        self, candidate: Candidate, since: float, during_training: bool = False, ready: bool = True, budget: int = 0
+    ) -> Report:
+        """Estimate the change, timed from the `perf_counter` value `since`. If not `ready`, catch up first.
+
+        `budget` takes the place of the method's.
+        """
 
         def work(draft: Draft) -> Report:
             if not ready:  # GradSum is not taken again for a model that this process has seen, though more may train
                 draft.ready(() if self.origin.before in self.process.signatures else None)
-            return draft.estimate(candidate, during_training)
+            return draft.estimate(candidate, during_training, budget or self.process.method.budget)
 
         state, report = self._step(work)
         if (state.versions, state.calibrations) != (self.state.versions, self.state.calibrations):
@@ -96,7 +102,8 @@ class Session:
                 self._commit(state)
         report = replace(report, timings={"estimate": perf_counter() - since})
         if not during_training:
-            self.process.remember(Estimate(self.origin, report, candidate.few_results()))
+            results = None if candidate.evaluation is None else candidate.evaluation.thinned()
+            self.process.remember(Estimate(self.origin, report, results))
         return report
 
     def unmeasured(self, weights: Weights, why: str) -> Report:
@@ -116,6 +123,10 @@ class Session:
         kind = candidate.kind or state.versions[origin.start].evaluation.kind
         evaluation = Evaluation.empty(kind) if candidate.evaluation is None else candidate.evaluation
         version = Version(state.new_id(fingerprint), fingerprint, evaluation, candidate.weights, candidate.gradients)
+        if candidate.carry and not candidate.evaluated:
+            version = replace(version, carried=candidate.carry(), accuracy=candidate.accuracy)
+        elif not candidate.evaluated:
+            version = replace(version, evaluation=evaluation.thinned())
         self.process.signatures[version.id] = candidate.signature
         state = replace(state, versions=state.versions | {version.id: version})
         return self.settle(Updated(*origin, version.id, report), roll_back, state)
@@ -199,6 +210,7 @@ class Session:
                     changed = error.names
 
     def _commit(self, state: State) -> None:
+        self.process.last_probed = None
         self.ledger.commit(self._anchored(state), self.model.ranks)
 
     def _anchored(self, state: State) -> State:

@@ -1,5 +1,6 @@
 """One fit as one update, for any training framework."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,13 +9,14 @@ from time import perf_counter
 from typing import Any
 from uuid import uuid4
 
+from lightning_pastacc.core.candidate import Candidate
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.session import Session
-from lightning_pastacc.core.versions import Candidate
 
 FORMAT = 2  # of what we add to checkpoints; format 1 has no "added"
 MAX_FITS = 1000  # how many fits are remembered as ended or not
+REFINING = 0.2  # over the root of `verify_every`, the share of the past that each update reads in all
 
 
 @contextmanager
@@ -143,8 +145,27 @@ class TrainingRun:
         session.amend(steps=self.step_offset + step)
         if session.state.updates < report.update:  # a listener may have verified it
             session.snapshot()  # or have changed the model
+            if not trouble:
+                report = self._refined(report, candidate)
             self._conclude(report, candidate, measurable)
         return session.state.reports[-1]
+
+    def _refined(self, report: Report, candidate: Candidate) -> Report:
+        """The report from a larger draw, where full passes come only now and then.
+
+        They cost 1 / `verify_every` of a pass an update, and the budget alone is less precise than any subset of
+        that size would be.
+        """
+        session = self.session
+        if self.verify_every < 2 or report.final:
+            return report
+        budget = int(REFINING / math.sqrt(self.verify_every) * len(session.past))
+        if budget > 2 * report.samples:
+            with contained("Refining the estimate"):
+                refined = session.estimate(candidate, perf_counter(), budget=budget)
+                timings = {**report.timings, "refine": refined.timings["estimate"]}
+                return replace(refined, samples=report.samples + refined.samples, timings=timings)
+        return report
 
     def _count_from_swapped_weights(self) -> None:
         """The model's own weights are never tested. Unless the start's others were seen, count from the deployed."""
@@ -165,7 +186,9 @@ class TrainingRun:
         due &= measurable
         exact_follows = due and before.evaluation.full
         pass_follows = exact_follows or (due and report.verdict != "reject")
-        if candidate.evaluation is not None and not pass_follows:
+        if pass_follows:
+            candidate.carry = None
+        elif candidate.evaluation is not None:
             with contained("Sampling the new model"):
                 session.sample(candidate)
         with contained("Storing the update"):

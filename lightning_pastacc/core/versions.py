@@ -2,44 +2,27 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from lightning_pastacc.core.candidate import Candidate
+from lightning_pastacc.core.data.digests import UNKNOWN
 from lightning_pastacc.core.evaluation.backward import NotDifferentiable
 from lightning_pastacc.core.evaluation.checks import checked_outputs, output_kind
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
+from lightning_pastacc.core.evaluation.features import Head, Tap
 from lightning_pastacc.core.evaluation.outputs import OutputKind
-from lightning_pastacc.core.evaluation.replay import REPLAY, replay_positions
+from lightning_pastacc.core.evaluation.replay import INT8_EPSILON, REPLAY, replay_positions, same_verdicts
 from lightning_pastacc.core.evaluation.revision import revised, shrunk, through_another_pipeline
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.history.state import State, Version
 from lightning_pastacc.core.methods.accumulating import Accumulation
-from lightning_pastacc.core.methods.gradients import Gradients
+from lightning_pastacc.core.methods.scope import Scope, affordable
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.process import DRAWING, REPLAYING, Process
 from lightning_pastacc.core.sampling.guide import Guide
-
-KEPT = 2 * REPLAY  # results by which a model that has had no full pass is recognised
-
-
-@dataclass(eq=False)
-class Candidate:
-    """A model that is being measured, and what has been found of it so far."""
-
-    weights: Weights
-    kind: OutputKind | None = None
-    evaluation: Evaluation | None = None
-    gradients: Gradients | None = None
-    signature: str | None = None
-
-    @property
-    def evaluated(self) -> bool:
-        return self.evaluation is not None and self.evaluation.full
-
-    def few_results(self) -> Evaluation | None:
-        return None if self.evaluation is None else self.evaluation.thinned(KEPT)
 
 
 class Versions:
@@ -54,6 +37,8 @@ class Versions:
         self.update = state.updates + 1
         self.guide = state.history.guide(state.evaluated)
         self.signature = self.model.signature()
+        self.passes = 0  # forward passes for results, in this step
+        self._runs: dict[str, Candidate] = {}
         self._replays: dict[tuple[str, Weights], bool] = {}
 
     def __getitem__(self, id: str) -> Version:
@@ -86,12 +71,14 @@ class Versions:
         piped_for_guide = through_another_pipeline(self[self.guide].evaluation, today) if self.guide else set()
         for id, version in self.known.items():
             old = version.evaluation
-            if not today and list(old.layout.sizes.items()) == list(self.layout.sizes.items()):
+            if not today and old.layout == self.layout:
                 continue
             piped = through_another_pipeline(old, today) if old.full else piped_for_guide
             new = revised(old, self.layout, today, piped)
             lost_samples = len(new) != len(old) or len(new.spare) != len(old.spare)
-            self.known[id] = replace(version, evaluation=new, gradients=None if lost_samples else version.gradients)
+            gradients = None if lost_samples else version.gradients
+            accuracy = None if today else version.accuracy
+            self.known[id] = replace(version, evaluation=new, gradients=gradients, accuracy=accuracy)
         if today:
             self.evaluator.revised |= today.keys()
             self.process.signatures.clear()
@@ -114,11 +101,10 @@ class Versions:
         if len(gaps) and self.stands_in(id):
             version = self[id]
             assert version.weights
-            kind = version.evaluation.kind
             self.evaluator.use(version.weights)
             for name in self.layout.names_of(gaps):
                 checked_outputs(self.evaluator.reader, name)
-            scores = self.evaluator.read(version.weights, kind, gaps, "Past: new data")
+            scores = self.read(self.run_of(id), gaps, "Past: new data")
             self.known[id] = replace(version, evaluation=version.evaluation.with_results(gaps, scores))
 
     # Telling models apart
@@ -146,6 +132,9 @@ class Versions:
         evaluation = self[id].evaluation
         if not len(evaluation):
             return self._is_vouched_for(id)
+        return self._gives(weights, evaluation)
+
+    def _gives(self, weights: Weights, evaluation: Evaluation) -> bool:
         positions = replay_positions(evaluation.parts, self.rng(REPLAYING))
         indices = evaluation.indices_at(positions)
         stored = evaluation.at(positions)
@@ -184,7 +173,7 @@ class Versions:
         return None
 
     def identify(self, candidate: Candidate, preferred: Iterable[str]) -> str | None:
-        """The known model that a candidate is, by its full pass. One sample that flips makes it another."""
+        """The known model that a candidate is, by its full pass. One sample that really flips makes it another."""
         assert candidate.evaluation is not None
         full = candidate.evaluation
         for id in self._with_fingerprint(candidate.weights, preferred):
@@ -193,8 +182,8 @@ class Versions:
                 if self._is_vouched_for(id):
                     return id
             elif self.shows(candidate, stored):
-                now = full.scores.right if stored.indices is None else full.scores.right[stored.indices]
-                if not stored.full or np.array_equal(now, stored.scores.right):
+                now = full.scores if stored.indices is None else full.scores[stored.indices]
+                if not stored.full or same_verdicts(stored.scores, now, min(stored.kind.epsilon, full.kind.epsilon)):
                     return id
         return None
 
@@ -215,69 +204,114 @@ class Versions:
                 candidate.kind = output_kind(self.evaluator.reader, names or list(self.layout.sizes)[:1])
         return candidate.kind
 
-    def read(self, candidate: Candidate, indices: np.ndarray, title: str = "") -> Scores:
-        """Run an inspected candidate on some samples. It keeps a few of the results."""
-        assert candidate.kind
-        scores = self.evaluator.read(candidate.weights, candidate.kind, indices, title)
-        kind = self._correct_kind(candidate)
-        if kind is None:
-            return self.read(candidate, indices, title)
-        if candidate.evaluation is None or (not candidate.evaluated and len(scores) >= len(candidate.evaluation)):
-            candidate.evaluation = Evaluation(kind, self.layout, scores, indices.astype(np.int32)).thinned(KEPT)
-        return scores
+    def read(self, candidate: Candidate, indices: np.ndarray, title: str = "", head: Head | None = None) -> Scores:
+        """An inspected candidate's results on some samples. It runs only those that it has not run yet."""
+        while len(missing := indices if candidate.evaluation is None else candidate.evaluation.lacking(indices)):
+            self._run(candidate, missing, title, head)
+        return Scores.zeros(0) if candidate.evaluation is None else candidate.evaluation.scores_at(indices)
+
+    def results(self, id: str, indices: np.ndarray, title: str) -> Scores:
+        """The results of a known model that stands in: those that are stored, and the rest by running it."""
+        stored = self[id].evaluation
+        if len(missing := stored.lacking(indices)):
+            stored = stored.with_results(missing, self.read(self.run_of(id), missing, title))
+        return stored.scores_at(indices)
+
+    def run_of(self, id: str) -> Candidate:
+        """What a known model has given in this step."""
+        if id not in self._runs:
+            weights = self[id].weights
+            assert weights
+            self._runs[id] = Candidate(weights, self[id].evaluation.kind)
+        return self._runs[id]
+
+    def recall(self, candidate: Candidate) -> None:
+        """Give an inspected candidate what the last estimate has read, if model and samples are seen to be the same."""
+        last = self.process.last_probed
+        if last is None or last.evaluation is None or candidate.evaluation is not None:
+            return
+        results = last.evaluation
+        seems_same = last.signature == self.signature and last.weights.same_as(candidate.weights)
+        if self.model.ranks.any(not (seems_same and self.signature and last.kind == candidate.kind)):
+            return
+        if results.layout != self.layout or len(results) <= 2 * REPLAY:
+            return
+        digests = self.evaluator.reader.digests(results.indices_at(np.arange(len(results))))
+        same_samples = np.array_equal(digests, results.scores.digests) and (digests != UNKNOWN).all()
+        if not self.model.ranks.any(not same_samples) and self._gives(candidate.weights, results):
+            candidate.evaluation = replace(results, full=False)
+            candidate.features = list(last.features)
 
     def sample(self, candidate: Candidate) -> None:
         """See that an inspected candidate has enough results for a replay, on every data set."""
-        assert candidate.kind
         known = candidate.evaluation
         if known is None or not (known.full or (len(known) >= REPLAY and all(known.parts.sizes.values()))):
-            indices = replay_positions(self.layout, self.rng(REPLAYING)).astype(np.int32)
-            scores = self.read(candidate, indices)
-            candidate.evaluation = Evaluation(candidate.kind, self.layout, scores, indices)
+            self.read(candidate, replay_positions(self.layout, self.rng(REPLAYING)))
 
     def evaluate(self, candidate: Candidate) -> Evaluation:
-        """Give an inspected candidate its full pass, unless it has had it."""
+        """Give an inspected candidate its full pass, which runs the samples that it has not run yet."""
         assert candidate.kind
         if not candidate.evaluated:
-            scores = self._pass_with_gradients(candidate) or self.evaluator.read(
-                candidate.weights, candidate.kind, self.layout.indices(), "Past: full pass"
-            )
-            kind = self._correct_kind(candidate)
-            if kind is None:
-                return self.evaluate(candidate)
-            candidate.evaluation = Evaluation(kind, self.layout, scores, indices=None, full=True)
-            self._follow_full_pass(scores)
+            if candidate.kind.epsilon == INT8_EPSILON:  # its results depend on the batch, so the loader's must be used
+                candidate.forget()
+            self._pass_with_gradients(candidate)
+            while candidate.evaluation is None or candidate.evaluation.has_gaps:
+                gaps = self.layout.indices() if candidate.evaluation is None else candidate.evaluation.gaps()
+                self._run(candidate, gaps, "Past: full pass")
+            candidate.evaluation = replace(candidate.evaluation, full=True)
+            self._follow_full_pass(candidate.evaluation.scores)
         assert candidate.evaluation is not None
         return candidate.evaluation
 
-    def _correct_kind(self, candidate: Candidate) -> OutputKind | None:
-        """Its kind after a read, or `None` if what were taken for probabilities are logits and must be read again."""
+    def scope(self, kind: OutputKind, samples: int) -> Scope:
+        """What GradSum covers for a model with the live one's layers, which has run on so many samples."""
+        trainable = self.evaluator.trainable
+        shapes = self.evaluator.live.tensors
+        trained = {name: shapes[name].numel() for name in trainable}
+        parameters = sum(tensor.numel() for tensor in shapes.values())
+        head = Head.of(self.model, trainable, kind.classes)
+        return self.process.method.scope(affordable(trained, parameters, kind.classes, samples, head))
+
+    def _run(self, candidate: Candidate, indices: np.ndarray, title: str, head: Head | None = None) -> None:
+        """Add results to a candidate, with the features of this `head` or of that which its GradSum will cover."""
+        assert candidate.kind
+        self.evaluator.use(candidate.weights)
+        head = head or self.scope(candidate.kind, self.layout.total).head
+        tap = Tap(head, indices, self.layout.total) if head else None
+        scores = self.evaluator.read(candidate.weights, candidate.kind, indices, title, tap)
+        self.passes += len(indices)
+        if tap:
+            candidate.features.append(tap.features(self.model))
+        self._keep(candidate, indices, scores)
+
+    def _keep(self, candidate: Candidate, indices: np.ndarray, scores: Scores) -> None:
+        """Add results, unless what were taken for probabilities have turned out to be logits. Then all are dropped."""
         assert candidate.kind
         was = candidate.kind
         candidate.kind = self.evaluator.reader.as_last_seen(was)
-        if candidate.kind.probabilities == was.probabilities:
-            return candidate.kind
-        candidate.evaluation = None
-        candidate.gradients = None
-        return None
+        if candidate.kind.probabilities != was.probabilities:
+            candidate.forget()
+        else:
+            so_far = candidate.evaluation or Evaluation.empty(was, self.layout)
+            candidate.evaluation = replace(so_far, kind=candidate.kind).with_results(indices, scores)
 
-    def _pass_with_gradients(self, candidate: Candidate) -> Scores | None:
+    def _pass_with_gradients(self, candidate: Candidate) -> None:
         """The paper's GradSum runs every sample, so it can be the full pass, if the labels are known beforehand."""
         assert candidate.kind
         method = self.process.method
         is_live = candidate.weights.same_as(self.evaluator.live)
         if not (method.differentiates_all and is_live and self.evaluator.trainable and self.guide):
-            return None
+            return
         known = self[self.guide].evaluation
         guide = Guide.of(known, self.layout.sizes, known.kind.classes)
         if len(guide) < self.layout.total:
-            return None
+            return
         with suppress(NotDifferentiable):
             accumulation = Accumulation(self.evaluator, method, candidate.weights, candidate.kind, guide)
-            gradients, _, scores = accumulation.extend(None, self.rng(DRAWING))
+            gradients, _, scores = accumulation.extend(None, 0, self.rng(DRAWING))
+            candidate.forget()
             candidate.gradients = gradients if np.array_equal(scores.labels, guide.scores.labels) else None
-            return scores
-        return None
+            self._keep(candidate, self.layout.indices(), scores)
 
     def add(self, id: str, candidate: Candidate) -> None:
         """Keep a candidate that has just been run, as a new model or with more results for a known one."""
@@ -288,6 +322,7 @@ class Versions:
         gradients = candidate.gradients or (known.gradients if known else None)
         weights = self._stored(id, candidate.weights)
         self.known[id] = Version(id, weights.fingerprint, evaluation, weights, gradients)
+        self._runs[id] = candidate
         self._replays = {key: passed for key, passed in self._replays.items() if key[0] != id}
         self._replays[id, weights] = True
         self.process.signatures[id] = self.signature
@@ -299,39 +334,6 @@ class Versions:
 
     def rerun(self, id: str, changed: int = 0) -> None:
         """Give a full pass to a known model that stands in. `changed` is noted in its evaluation."""
-        version = self[id]
-        assert version.weights
-        candidate = Candidate(version.weights, version.evaluation.kind)
+        candidate = self.run_of(id)
         candidate.evaluation = replace(self.evaluate(candidate), changed=changed)
         self.add(id, candidate)
-
-    # GradSum
-
-    def gradients(self, id: str, guide: Guide) -> Gradients | None:
-        """A model's GradSum, if it is this method's and stands for the guide's samples."""
-        gradients = self[id].gradients
-        serves = gradients and gradients.serves(self.process.method.recipe, guide, ())
-        return gradients if gradients and serves and gradients.datasets == guide.sizes else None
-
-    def take_gradients(self, id: str, guide: Guide, parameters: Collection[str]) -> None:
-        """Bring a model's GradSum up to date for the guide's samples and these parameters, if it can be taken."""
-        version = self[id]
-        method = self.process.method
-        old = version.gradients
-        if old and not old.serves(method.recipe, guide, parameters):
-            old = None
-        if old and old.datasets == guide.sizes:
-            return
-        same_layers = version.weights is not None and version.weights.shapes == self.evaluator.live.shapes
-        if not (same_layers and self.evaluator.trainable and id not in self.process.no_gradients):
-            return
-        if self.stands_in(id):
-            assert version.weights
-            accumulation = Accumulation(self.evaluator, method, version.weights, version.evaluation.kind, guide)
-            try:
-                gradients, positions, scores = accumulation.extend(old, self.rng(DRAWING))
-            except NotDifferentiable as error:
-                self.process.no_gradients[id] = str(error)
-                return
-            self.evaluator.require_same(guide.scores[positions], scores, guide.indices_at(positions))
-            self.known[id] = replace(version, gradients=gradients)

@@ -39,6 +39,8 @@ class Logs:
     def result(self, report: Report, history: Sequence[Report]) -> None:
         values: dict[str, float | None] = {"update": report.update, "verdict": VERDICTS.get(report.verdict or "")}
         values |= {f"seconds/{name}": seconds for name, seconds in report.timings.items() if name != "estimate"}
+        if "refine" in report.timings:
+            values |= _interval("refined", report.estimated)
         if report.actual:
             values |= {"actual_delta": report.actual.delta, "accuracy_after": report.actual.after}
         if report.change:

@@ -134,8 +134,8 @@ class FSDP2Model(ShardedModel):
         self._reshard()
         return super().tensors()
 
-    def copy_out(self, tensor: Tensor) -> Tensor:
-        return super().copy_out(_whole(tensor.detach()))
+    def whole(self, tensor: Tensor) -> Tensor:
+        return _whole(tensor.detach())
 
     def copy_in(self, tensor: Any, value: Tensor) -> None:
         from torch.distributed.tensor import DTensor, distribute_tensor  # slow to import

@@ -56,7 +56,7 @@ def test_unbiased_and_covering_from_an_older_baseline():
     deltas = np.array([report.estimated.delta for report in reports])
     assert abs(deltas.mean() - truth) <= 4 * deltas.std() / np.sqrt(200)
     assert sum(report.estimated.covers(truth) for report in reports) >= 182
-    assert {report.samples for report in reports} == {1000}
+    assert max(report.samples for report in reports) <= 1000
 
 
 def test_exact_when_the_budget_covers_the_past():

@@ -28,7 +28,7 @@ def test_every_third_update_is_verified():
         assert (model.evaluated > 3000) == (seed in (0, 2, 5))
         accuracies.append(accuracy(model, PAST))
     history = monitor.history
-    assert all(report.actual is None and report.samples == 400 for report in history)
+    assert all(report.actual is None and report.samples <= 400 for report in history)
     assert all(r.estimated.covers(b - a) for r, a, b in zip(history, accuracies, accuracies[1:]))
     assert [report.cumulative_updates for report in history] == [(), (), (1, 2, 3), (), (), (4, 5, 6)]
     logged = pd.read_csv("csv/metrics.csv").dropna(subset="pastacc/cumulative_actual_delta").iloc[-1]

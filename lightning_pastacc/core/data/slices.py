@@ -7,11 +7,15 @@ from functools import cached_property
 import numpy as np
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """Data sets of these sizes, laid end to end."""
 
     sizes: dict[str, int]
+
+    def __eq__(self, other: object) -> bool:
+        """The order counts too."""
+        return isinstance(other, Layout) and list(self.sizes.items()) == list(other.sizes.items())
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -41,7 +45,7 @@ class Layout:
         return [names[i] for i in np.unique(self.dataset_of(indices))]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Slices:
     """The sets of samples that are reported and gated: all of them, then each class, then each data set.
 

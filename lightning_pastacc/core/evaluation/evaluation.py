@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_pastacc.core.data.slices import Layout
 from lightning_pastacc.core.evaluation.outputs import OutputKind, label_error
+from lightning_pastacc.core.evaluation.replay import KEPT, REPLAY_EACH
 from lightning_pastacc.core.evaluation.scores import Scores
 
 
@@ -16,7 +17,7 @@ class Evaluation:
     """The scores of the samples at `indices`, which ascend in `layout`.
 
     A `full` evaluation came from a pass over the whole past. It has gaps where samples have been edited or added
-    since. Any other holds a few samples, which serve to recognise the model by.
+    since. Any other holds the samples that a probe has read, or a few of them to recognise the model by.
     """
 
     kind: OutputKind
@@ -85,16 +86,27 @@ class Evaluation:
         if self.indices is None:
             return np.empty(0, np.int32)
         incomplete = {name for name, size in self.layout.sizes.items() if self.parts.sizes[name] < size}
-        wanted = self.layout.indices(incomplete if names is None else incomplete & set(names))
-        return wanted[~np.isin(wanted, self.indices, assume_unique=True)]
+        return self.lacking(self.layout.indices(incomplete if names is None else incomplete & set(names)))
+
+    def lacking(self, indices: np.ndarray) -> np.ndarray:
+        """Those of some running indices that it has no result for."""
+        if self.indices is None or not len(self):
+            return indices[:0] if len(self) else indices
+        return indices[np.isin(indices, self.indices, assume_unique=True, invert=True)]
+
+    def scores_at(self, indices: np.ndarray) -> Scores:
+        """The results for running indices that it has."""
+        return self.scores[indices if self.indices is None else self.indices.searchsorted(indices)]
 
     def with_results(self, indices: np.ndarray, scores: Scores) -> "Evaluation":
-        """The evaluation with some of its gaps filled."""
+        """The evaluation with some of its gaps filled. The indices ascend."""
         assert self.indices is not None
-        merged = np.concatenate([self.indices, indices.astype(np.int32)])
-        order = merged.argsort(kind="stable")
-        whole = len(merged) == self.layout.total
-        return replace(self, scores=Scores.join([self.scores, scores])[order], indices=None if whole else merged[order])
+        places = indices.searchsorted(self.indices)
+        whole = len(self) + len(indices) == self.layout.total
+        if len(self):
+            scores = Scores(*(np.insert(new, places, old) for new, old in zip(scores.columns, self.scores.columns)))
+        merged = None if whole else np.insert(indices.astype(np.int32), places, self.indices)
+        return replace(self, scores=scores, indices=merged)
 
     def with_parts(self, layout: Layout, new: dict[str, tuple[np.ndarray, Scores]]) -> "Evaluation":
         """The evaluation in another layout, with `new` (rows, scores) in place of what it has on some data sets."""
@@ -118,9 +130,12 @@ class Evaluation:
         spare = Scores.join([self.spare, self.scores[self.parts.spans[name]]])
         return replace(self.with_parts(rest, {}), spare=spare)
 
-    def thinned(self, most: int) -> "Evaluation":
-        """A part of it, with about `most` samples evenly spaced."""
-        return self.at(np.arange(0, len(self), 1 + len(self) // most, dtype=np.int32))
+    def thinned(self) -> "Evaluation":
+        """Enough of it to recognise the model by: about `KEPT` samples evenly spaced, and a few of each data set."""
+        if len(self) <= KEPT + REPLAY_EACH * len(self.layout.sizes):
+            return self
+        firsts = (np.arange(span.start, span.stop)[:REPLAY_EACH] for span in self.parts.spans.values())
+        return self.at(np.union1d(np.arange(0, len(self), 1 + len(self) // KEPT), np.concatenate(list(firsts))))
 
     def at(self, positions: np.ndarray) -> "Evaluation":
         """The part at these ascending positions in `scores`."""

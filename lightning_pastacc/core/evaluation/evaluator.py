@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
+from lightning_pastacc.core.evaluation.features import Tap
 from lightning_pastacc.core.evaluation.outputs import OutputKind
 from lightning_pastacc.core.evaluation.reader import Reader
 from lightning_pastacc.core.evaluation.replay import INT8_EPSILON, agree
@@ -24,9 +25,9 @@ def agreed_snapshot(model: Model) -> tuple[Weights, bool]:
     ranks = model.ranks
     own = model.snapshot()
     first = ranks.broadcast(own.hashes)
-    differing = set().union(*ranks.gather([name for name in first if first[name] != own.hashes.get(name)]))
     if not ranks.any(own.hashes != first):
         return own, True
+    differing = set().union(*ranks.gather([name for name in first if first[name] != own.hashes.get(name)]))
     sent = ranks.broadcast({name: own.tensors[name] for name in differing if name in own.tensors})
     return Weights({name: (sent if name in sent else own.tensors)[name] for name in first}), False
 
@@ -71,9 +72,11 @@ class Evaluator:
         self.model.load(weights)
         self._loaded = weights
 
-    def read(self, weights: Weights, kind: OutputKind, indices: np.ndarray, title: str = "") -> Scores:
+    def read(
+        self, weights: Weights, kind: OutputKind, indices: np.ndarray, title: str = "", tap: Tap | None = None
+    ) -> Scores:
         self.use(weights)
-        return self.reader.read(indices, kind, title)
+        return self.reader.read(indices, kind, title, tap=tap)
 
     def gives(self, weights: Weights, stored: Evaluation, now: Evaluation) -> bool:
         """Whether these weights, which gave the results `now`, gave the `stored` ones for those samples too."""

@@ -1,6 +1,7 @@
 """Running the live model on past samples, shared among ranks."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +12,16 @@ from tqdm.auto import tqdm
 
 from lightning_pastacc.core.data.batches import Loaded, Loader
 from lightning_pastacc.core.data.past import Past
+from lightning_pastacc.core.evaluation.features import Tap
 from lightning_pastacc.core.evaluation.metrics import scores_of
 from lightning_pastacc.core.evaluation.outputs import OutputKind, as_labels, as_logits, check_shapes
 from lightning_pastacc.core.evaluation.predict import Predict, default_predict
 from lightning_pastacc.core.evaluation.replay import INT8_EPSILON
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.models.model import Model
+
+MAX_PENDING_BATCHES = 64
+MAX_PENDING_VALUES = 2**20
 
 
 class Batch(NamedTuple):
@@ -39,16 +44,29 @@ class Reader:
         self._dtype = torch.float32
         self._beyond_unit = False  # whether the latest read took a value outside [0, 1] for a probability
 
-    def read(self, indices: np.ndarray, kind: OutputKind, title: str = "", most: int | None = None) -> Scores:
+    def read(
+        self, indices: np.ndarray, kind: OutputKind, title: str = "", most: int | None = None, tap: Tap | None = None
+    ) -> Scores:
         """Run one forward pass for each sample, in batches of the loaders' sizes or at `most`."""
         collector = Collector(len(indices), kind)
-        with self.ranks.together():
+        with self.ranks.together(), tap.listening() if tap else nullcontext():
             for batch in self.batches(indices, self.shares(indices, most), title):
                 with self.ranks.inside_model():
                     outputs, targets = self.forward(batch.loaded)
                 collector.add(batch, outputs, targets)
+                if tap:
+                    tap.add(batch.positions, outputs)
             collector.flush()
         return self.gather(collector)
+
+    def digests(self, indices: np.ndarray) -> np.ndarray:
+        """Load the samples for their digests, and run nothing."""
+        digests = np.zeros(len(indices), np.uint32)
+        runs = self.loader.cut(indices, ranks=1)
+        with self.ranks.together():
+            for run, loaded in zip(runs, self.loader.load([indices[run] for run in runs]), strict=True):
+                digests[run] = loaded.digests[: len(run)]
+        return digests
 
     def outputs(self, plan: list[np.ndarray], careful: bool = False) -> list[tuple[Tensor, Tensor]]:
         """(outputs, targets) on the CPU, for each array of indices. Every rank runs them all.
@@ -116,7 +134,8 @@ class Collector:
         self.beyond_unit = False
 
     def add(self, batch: Batch, outputs: Tensor, targets: Tensor) -> None:
-        if len(self.pending) >= 64 or targets.shape[1] != self.target_columns:
+        is_full = len(self.pending) >= min(MAX_PENDING_BATCHES, MAX_PENDING_VALUES / outputs.numel())
+        if is_full or targets.shape[1] != self.target_columns:
             self.flush()
         self.target_columns = targets.shape[1]
         if size := len(batch.positions):

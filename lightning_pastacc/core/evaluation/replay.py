@@ -11,6 +11,7 @@ from lightning_pastacc.core.models.placement import TF32_EPSILON
 
 REPLAY = 256  # samples in all
 REPLAY_EACH = 4  # and at least this many of each data set
+KEPT = 2 * REPLAY  # results by which a model that has had no full pass is recognised
 MASKED = 5e3  # masks are usually -1e4 or lower
 INT8_EPSILON = 2**-5  # stands where a float's epsilon does, for a model that rounds its activations to int8
 
@@ -54,6 +55,12 @@ def agree(stored: Scores, now: Scores, epsilon: float, shaken: Callable[[np.ndar
     some = np.arange(0, len(now), math.ceil(len(now) / (2 * REPLAY)))
     noise = _distances(now[some], shaken(some))
     return bool(errors.mean() <= 1.5 * noise.mean() and np.quantile(errors, 0.99) <= 2 * noise.max())
+
+
+def same_verdicts(stored: Scores, now: Scores, epsilon: float) -> bool:
+    """Whether the same samples are right, but for those that rounding in other batches can carry over the boundary."""
+    flipped = stored.right != now.right
+    return bool((_distances(stored, now)[flipped] <= 64 * epsilon * scale_of(stored.margins)).all())
 
 
 def _distances(a: Scores, b: Scores) -> np.ndarray:

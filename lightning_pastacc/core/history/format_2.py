@@ -1,14 +1,14 @@
 """Format 2 of `state.json`, key by key. docs/storage.md describes it. Renaming a field must not change a key here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import torch as safetensors
 from torch import Tensor
 
-from lightning_pastacc.core.data.slices import Layout
+from lightning_pastacc.core.data.slices import Layout, Slices
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.evaluation.outputs import OutputKind
 from lightning_pastacc.core.evaluation.scores import Scores
@@ -16,17 +16,23 @@ from lightning_pastacc.core.history.events import Event, History, Prepared, Star
 from lightning_pastacc.core.history.state import State, Version
 from lightning_pastacc.core.methods.calibration import Calibration, Point
 from lightning_pastacc.core.methods.gradients import Gradients
+from lightning_pastacc.core.methods.last_layer import LastLayerGradients
 from lightning_pastacc.core.methods.sketch import Sketch
 from lightning_pastacc.core.models.placement import Placement
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Report
+from lightning_pastacc.core.sampling.carried import Carried
+from lightning_pastacc.core.sampling.totals import Totals
 
 Json = dict[str, Any]
-Put = Callable[[Any, Callable[[], bytes | str]], str]  # (a value, its file's content) -> the object's name
+Stored = str | dict[str, Tensor]  # the content of a JSON file, or of a safetensors file
+Put = Callable[[Any, Callable[[], Stored]], str]  # (a value, its file's content) -> the object's name
 Get = Callable[[str, Callable[[Any], Any]], Any]  # (an object's name, from its content to a value) -> the value
 
+OWN_FILE = 2**18  # bytes from which a tensor of weights has an object to itself, which versions can share
 
-def encode(state: State, put: Put) -> Json:
+
+def encode(state: State, put: Put, published: str) -> Json:
     return {
         "events": [_encode_event(event, put) for event in state.history.events],
         "models": {id: _encode_version(version, put) for id, version in state.versions.items()},
@@ -36,6 +42,7 @@ def encode(state: State, put: Put) -> Json:
         "updates": state.updates,
         "steps": state.steps,
         "placement": state.placement and _encode_placement(state.placement),
+        "published": published,
     }
 
 
@@ -106,6 +113,8 @@ def _encode_version(version: Version, put: Put) -> Json:
         "indices": _encode_indices(evaluation.indices, put),
         "spare": _encode_scores(evaluation.spare, put),
         "gradsum": version.gradients and _encode_gradients(version.gradients, put),
+        "carried": version.carried and _encode_carried(version.carried, put),
+        "accuracy": version.accuracy and _encode_accuracy(version.accuracy, put),
     }
 
 
@@ -119,32 +128,87 @@ def _decode_version(id: str, version: Json, get: Get) -> Version:
         changed=version["changed"],
         spare=_decode_scores(version["spare"], get),
     )
-    gradients = version["gradsum"] and decode_gradients(version["gradsum"], get)
-    return Version(id, version["fingerprint"], evaluation, decode_weights(version["weights"], get), gradients)
+    return Version(
+        id,
+        version["fingerprint"],
+        evaluation,
+        weights=decode_weights(version["weights"], get),
+        gradients=version["gradsum"] and decode_gradients(version["gradsum"], get),
+        carried=version["carried"] and _decode_carried(version["carried"], get),
+        accuracy=version["accuracy"] and _decode_accuracy(version["accuracy"], get),
+    )
 
 
-def _encode_weights(weights: Weights | None, put: Put) -> str | None:
-    return _put_tensors(weights, weights.tensors, put) if weights else None
+def _encode_carried(carried: Carried, put: Put) -> Json:
+    def columns() -> dict[str, Any]:
+        return {"margins": carried.margins, "rivals": _narrowed(carried.rivals), "ages": carried.ages}
+
+    return {"sizes": carried.layout.sizes, "results": _put_tensors(carried, columns, put)}
 
 
-def decode_weights(name: str | None, get: Get) -> Weights | None:
-    return get(name, Weights) if name else None
+def _decode_carried(carried: Json, get: Get) -> Carried:
+    def build(tensors: dict[str, Tensor]) -> Carried:
+        columns = tensors["margins"], tensors["rivals"].int(), tensors["ages"]
+        return Carried(Layout(carried["sizes"]), *(column.numpy() for column in columns))
+
+    return get(carried["results"], build)
+
+
+def _encode_accuracy(accuracy: Totals, put: Put) -> Json:
+    def columns() -> dict[str, Any]:
+        return {
+            "size": accuracy.size,
+            "right": accuracy.delta,
+            "variance": accuracy.variance,
+            "heaviest": accuracy.heaviest,
+            "limits": accuracy.limits,
+        }
+
+    slices = accuracy.slices
+    return {"classes": slices.classes, "sizes": slices.datasets.sizes, "totals": _put_tensors(accuracy, columns, put)}
+
+
+def _decode_accuracy(accuracy: Json, get: Get) -> Totals:
+    def build(tensors: dict[str, Tensor]) -> Totals:
+        slices = Slices(accuracy["classes"], Layout(accuracy["sizes"]))
+        size, *rest = (tensors[key].numpy() for key in ("size", "right", "variance", "heaviest", "limits"))
+        return Totals(slices, size, 0 * size, None, *rest)
+
+    return get(accuracy["totals"], build)
+
+
+def _encode_weights(weights: Weights | None, put: Put) -> list[str] | None:
+    if weights is None:
+        return None
+    small = {name: tensor for name, tensor in weights.tensors.items() if tensor.nbytes < OWN_FILE}
+    large = [{name: tensor} for name, tensor in weights.tensors.items() if name not in small]
+    return [put(Weights(part), part.copy) for part in (small, *large)]
+
+
+def decode_weights(names: list[str] | str | None, get: Get) -> Weights | None:
+    """Format 1 names a single object."""
+    if not names:
+        return None
+    parts = [get(name, Weights) for name in ([names] if isinstance(names, str) else names)]
+    return Weights({name: tensor for part in parts for name, tensor in part.tensors.items()})
 
 
 def _encode_scores(scores: Scores, put: Put) -> str | None:
-    columns = {
-        "labels": scores.labels,
-        "margins": scores.margins,
-        "rivals": scores.rivals,
-        "digests": scores.digests.view(np.int32),
-    }
+    def columns() -> dict[str, Any]:
+        return {
+            "labels": _narrowed(scores.labels),
+            "margins": scores.margins,
+            "rivals": _narrowed(scores.rivals),
+            "digests": scores.digests.view(np.int32),
+        }
+
     return _put_tensors(scores, columns, put) if len(scores) else None
 
 
 def _decode_scores(name: str | None, get: Get) -> Scores:
     def build(tensors: dict[str, Tensor]) -> Scores:
         labels, margins, rivals, digests = (tensors[key].numpy() for key in ("labels", "margins", "rivals", "digests"))
-        return Scores(labels, margins, rivals, digests.view(np.uint32))
+        return Scores(labels.astype(np.int32), margins, rivals.astype(np.int32), digests.view(np.uint32))
 
     return get(name, build) if name else Scores.zeros(0)
 
@@ -152,7 +216,7 @@ def _decode_scores(name: str | None, get: Get) -> Scores:
 def _encode_indices(indices: np.ndarray | None, put: Put) -> str | None:
     if indices is None:
         return "all"
-    return _put_tensors(indices, {"indices": indices}, put) if len(indices) else None
+    return _put_tensors(indices, lambda: {"indices": indices}, put) if len(indices) else None
 
 
 def _decode_indices(name: str | None, get: Get) -> np.ndarray | None:
@@ -162,6 +226,7 @@ def _decode_indices(name: str | None, get: Get) -> np.ndarray | None:
 
 
 def _encode_gradients(gradients: Gradients, put: Put) -> Json:
+    pairs = gradients.pairs if isinstance(gradients, LastLayerGradients) else None
     return {
         "recipe": gradients.recipe,
         "bandwidth": gradients.bandwidth,
@@ -169,13 +234,17 @@ def _encode_gradients(gradients: Gradients, put: Put) -> Json:
         "sizes": gradients.parameters,
         "labels": gradients.labels.tolist(),
         "mass": gradients.mass.tolist(),
-        "rows": _put_tensors(gradients.rows, {"rows": gradients.rows}, put),
-        "sketch": gradients.sketch and _put_tensors(gradients.sketch, gradients.sketch.scales, put),
+        "rows": _put_tensors(gradients.rows, lambda: {"rows": gradients.rows}, put),
+        "sketch": gradients.sketch and _put_tensors(gradients.sketch, gradients.sketch.scales.copy, put),
+        "pairs": None if pairs is None else _put_tensors(pairs, lambda: {"pairs": pairs}, put),
     }
 
 
 def decode_gradients(gradients: Json, get: Get) -> Gradients:
-    return Gradients(
+    build: Callable[..., Gradients] = Gradients
+    if pairs := gradients.get("pairs"):  # format 1 has no such key
+        build = partial(LastLayerGradients, pairs=get(pairs, lambda tensors: tensors["pairs"].numpy()))
+    return build(
         recipe=gradients["recipe"],
         bandwidth=gradients["bandwidth"],
         datasets=gradients["datasets"],
@@ -221,5 +290,9 @@ def decode_calibration(calibration: Json, get: Get) -> Calibration:
     return Calibration(calibration["paper"], tuple(points))
 
 
-def _put_tensors(value: Any, named: dict[str, Any], put: Put) -> str:
-    return put(value, lambda: safetensors.save({name: torch.as_tensor(part) for name, part in named.items()}))
+def _put_tensors(value: Any, named: Callable[[], dict[str, Any]], put: Put) -> str:
+    return put(value, lambda: {name: torch.as_tensor(part).contiguous() for name, part in named().items()})
+
+
+def _narrowed(classes: np.ndarray) -> np.ndarray:
+    return classes.astype(np.int16) if classes.max() < 2**15 else classes

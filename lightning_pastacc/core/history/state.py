@@ -9,6 +9,8 @@ from lightning_pastacc.core.methods.gradients import Gradients
 from lightning_pastacc.core.models.placement import Placement
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Report
+from lightning_pastacc.core.sampling.carried import Carried
+from lightning_pastacc.core.sampling.totals import Totals
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +22,9 @@ class Version:
     evaluation: Evaluation
     weights: Weights | None = None  # dropped once nothing needs them
     gradients: Gradients | None = None
+    # For a model that has had no full pass, if its probe read enough:
+    carried: Carried | None = None
+    accuracy: Totals | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +96,10 @@ class State:
 
     def without(self, dataset: str) -> "State":
         """The state once a data set is retired. Its reports stay."""
-        versions = {id: replace(v, evaluation=v.evaluation.without(dataset)) for id, v in self.versions.items()}
+        versions = {
+            id: replace(version, evaluation=version.evaluation.without(dataset), accuracy=None)
+            for id, version in self.versions.items()
+        }
         joined = {name: accuracy for name, accuracy in self.joined.items() if name != dataset}
         return replace(self, versions=versions, joined=joined)
 
@@ -100,6 +108,7 @@ class State:
         history = self.history
         evaluated = self.evaluated
         with_gradients = {history.guide(evaluated), history.origin and history.origin.before, history.adopted}
+        with_carried = {*(history.origin or ()), history.adopted, *history.line[:1]}
         with_results = history.needs_results(evaluated)
         with_weights = history.needs_weights(evaluated)
         # An adoption that is still open to the exact result must not push an earlier one out.
@@ -107,6 +116,8 @@ class State:
         with_weights |= {version.id for version in map(self.adopted_before, outcomes) if version}
 
         def trimmed(version: Version) -> Version:
+            if not (version.evaluation.full or version.id in with_carried):
+                version = replace(version, evaluation=version.evaluation.thinned(), carried=None, accuracy=None)
             needed = version.id in with_results or not len(version.evaluation)
             return replace(
                 version,

@@ -3,15 +3,17 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
-from safetensors import torch as safetensors
+from safetensors.torch import load_file, save_file
 
-from lightning_pastacc.core.files import rename, write_atomically
+from lightning_pastacc.core.files import rename, sync, write_atomically
 from lightning_pastacc.core.history import format_1, format_2
 from lightning_pastacc.core.history.state import State
+from lightning_pastacc.core.models.copies import shared_copy
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Report
 
@@ -53,24 +55,25 @@ class Store:
     def save(self, state: State) -> None:
         """Commit a state, and then publish its adopted weights. They are written first, so that little can fail."""
         if not self.index.exists():  # so that objects without an index always mean damage
-            self.checksum = self._write_index(format_2.encode(State(), lambda *_: ""))
-        names = {id(value): name for name, value in self._values.items()}
+            self.checksum = self._write_index(format_2.encode(State(), lambda *_: "", published=""))
+        names = {_identity(value): name for name, value in self._values.items()}
         values = {}
 
-        def put(value: Any, content: Callable[[], bytes | str]) -> str:
-            if id(value) not in names:
-                names[id(value)] = self._write_object(content())
-            values[names[id(value)]] = value
-            return names[id(value)]
+        def put(value: Any, content: Callable[[], format_2.Stored]) -> str:
+            key = _identity(value)
+            if key not in names:
+                names[key] = self._write_object(content())
+            values[names[key]] = value
+            return names[key]
 
-        index = format_2.encode(state, put)
         weights = state.published
         staged = self.folder / ".adopted.tmp"
         published = self._published
         if weights and weights.fingerprint != published[0]:
-            content = _publication(weights)
-            write_atomically(staged, content)
-            published = weights.fingerprint, _digest(content)
+            published = self._write_publication(weights, staged)
+        index = format_2.encode(state, put, published[1] if weights else "")
+        if values.keys() - self._values.keys():
+            sync(self.objects)
         checksum = self._write_index(index)
         self._values = values
         self._committed = weights
@@ -79,7 +82,7 @@ class Store:
             rename(staged, self.adopted)
         self._published = published
         self.checksum = checksum
-        for file in [*self.objects.glob(OBJECTS), *self.folder.glob(".*.tmp"), *self.objects.glob(".*.tmp")]:
+        for file in [*self.objects.glob(OBJECTS), *self.folder.glob(".*.tmp"), *self.objects.glob(".*tmp*")]:
             if file.name not in values:
                 with suppress(OSError):  # the commit stands, and the next one tries again
                     file.unlink()
@@ -88,12 +91,15 @@ class Store:
         """Publish the adopted weights anew if their file is damaged or missing, or a crash left it behind."""
         if (weights := self._committed) is None:
             return
-        found = _digest(self.adopted.read_bytes()) if self.adopted.exists() else ""
+        found = _digest_file(self.adopted) if self.adopted.exists() else None
         if self._published != (weights.fingerprint, found):
-            content = _publication(weights)
-            if _digest(content) != found:
-                write_atomically(self.adopted, content)
-            self._published = weights.fingerprint, _digest(content)
+            self._published = ("", "")
+            self._published = self._write_publication(weights, self.adopted)
+
+    def _write_publication(self, weights: Weights, path: Path) -> tuple[str, str]:
+        """Returns (the weights' fingerprint, the file's digest)."""
+        write_atomically(path, lambda file: save_file(weights.published, file, {"fingerprint": weights.fingerprint}))
+        return weights.fingerprint, _digest_file(path)
 
     def _read(self, decode: Callable[[Any, str, dict[str, Any]], T]) -> T:
         """Readers take no lock, so a commit may delete the objects that they are about to read. They start again."""
@@ -119,7 +125,7 @@ class Store:
         self.checksum = checksum
         self._values = values
         self._committed = state.published
-        self._published = ("", "")
+        self._published = (state.published.fingerprint, index.get("published", "")) if state.published else ("", "")
         return state
 
     def _index_bytes(self) -> bytes | None:
@@ -152,18 +158,21 @@ class Store:
     def _read_object(self, name: str) -> Any:
         path = self.objects / name
         try:
-            content = path.read_bytes()
-        except FileNotFoundError:
+            if _digest_file(path) != path.stem:
+                raise self._damaged(path, "is damaged")
+            if path.suffix == ".json":
+                return json.loads(path.read_bytes())
+            return {key: shared_copy(key, tensor) for key, tensor in load_file(path).items()}
+        except (FileNotFoundError, RuntimeError):  # torch's own error, if the file goes while it is being mapped
+            if path.exists():
+                raise
             raise self._damaged(path, "is missing") from None
-        if _digest(content) != path.stem:
-            raise self._damaged(path, "is damaged")
-        return json.loads(content) if path.suffix == ".json" else safetensors.load(content)
 
-    def _write_object(self, content: bytes | str) -> str:
-        suffix = ".json" if isinstance(content, str) else ".safetensors"
-        data = content.encode() if isinstance(content, str) else content
-        name = _digest(data) + suffix
-        write_atomically(self.objects / name, data)
+    def _write_object(self, content: format_2.Stored) -> str:
+        staged = self.objects / ".object.tmp"
+        write_atomically(staged, content.encode() if isinstance(content, str) else partial(save_file, content))
+        name = _digest_file(staged) + (".json" if isinstance(content, str) else ".safetensors")
+        staged.replace(self.objects / name)
         return name
 
     def _damaged(self, path: Path, how: str) -> StoreError:
@@ -172,8 +181,17 @@ class Store:
         )
 
 
-def _publication(weights: Weights) -> bytes:
-    return safetensors.save(weights.published, {"fingerprint": weights.fingerprint})
+def _identity(value: Any) -> Any:
+    """Weights are the same object if their tensors are, as the frozen ones of two versions are."""
+    return frozenset((name, id(t)) for name, t in value.tensors.items()) if isinstance(value, Weights) else id(value)
+
+
+def _digest_file(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            hasher.update(piece)
+    return hasher.hexdigest()
 
 
 def _digest(content: bytes) -> str:

@@ -31,11 +31,13 @@ class Accumulation:
     kind: OutputKind
     guide: Guide
 
-    def extend(self, old: Gradients | None, rng: np.random.Generator) -> tuple[Gradients, np.ndarray, Scores]:
+    def extend(
+        self, old: Gradients | None, draws: int, rng: np.random.Generator
+    ) -> tuple[Gradients, np.ndarray, Scores]:
         """Add the data sets that `old` lacks to a copy of it. Returns (the copy, the positions run, their scores)."""
         into = old.copy() if old else self._empty()
         added = self.guide.slices.datasets.indices(self.guide.sizes.keys() - into.datasets.keys())
-        draw = self.method.draw(self.guide.scores, added, into.bandwidth, rng)
+        draw = self.method.draw(self.guide.scores, added, into.bandwidth, draws, rng)
         labels = self.guide.scores.labels[draw.positions]
         model = self.evaluator.model
         if model.ranks.rank:  # what it held must enter the sum across ranks once

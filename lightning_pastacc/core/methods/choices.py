@@ -14,6 +14,7 @@ from lightning_pastacc.core.methods.calibration import Calibration
 from lightning_pastacc.core.methods.effect import Effect
 from lightning_pastacc.core.methods.method import BUDGET, MAX_BYTES, Calibrations, Draw, Method
 from lightning_pastacc.core.methods.rerun import Rerun
+from lightning_pastacc.core.methods.scope import Scope
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Change
 from lightning_pastacc.core.sampling.guide import Guide
@@ -25,8 +26,11 @@ class Probe(Method):
 
     Args:
         budget: How many forward passes an estimate takes. A gate that cannot tell yet takes more.
-        draws: How many samples near the boundary GradSum is taken on, before training. It steers the choice.
-        max_bytes: Above this size, GradSum is kept as a sketch.
+        draws: Take GradSum over all that trains, on this many samples near the boundary, whatever that costs. By
+            default it covers all that trains only where that is cheap, and otherwise the last layer.
+        max_bytes: Above this size, GradSum over all that trains is kept as a sketch.
+        tolerance: Read on past the budget until the overall interval's half-width is at most this fraction. 0.0005 is
+            0.05 points.
 
     Example:
         >>> Probe(budget=500).name
@@ -34,8 +38,9 @@ class Probe(Method):
     """
 
     budget: int = BUDGET
-    draws: int = 2000
+    draws: int | None = None
     max_bytes: int = MAX_BYTES
+    tolerance: float | None = None
     name: ClassVar[str] = "probe"
 
 
@@ -134,7 +139,12 @@ class GradSum(WeightsOnly):
     def bandwidth(self, scores: Scores) -> float | None:
         return None
 
-    def draw(self, scores: Scores, among: np.ndarray, bandwidth: float | None, rng: np.random.Generator) -> Draw:
+    def scope(self, affordable: Scope) -> Scope:
+        return Scope(True, draws=0)  # it takes every sample
+
+    def draw(
+        self, scores: Scores, among: np.ndarray, bandwidth: float | None, draws: int, rng: np.random.Generator
+    ) -> Draw:
         return Draw(among, np.ones(len(among)), None)
 
 

@@ -8,6 +8,7 @@ from scipy.special import ndtr
 
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
 from lightning_pastacc.core.methods.gradients import Gradients
+from lightning_pastacc.core.methods.last_layer import LastLayerGradients
 from lightning_pastacc.core.models.weights import EXTRA_STATE, Weights
 from lightning_pastacc.core.sampling.guide import Guide
 
@@ -23,6 +24,7 @@ class Effect:
     shifts: np.ndarray
     distance: float = np.inf  # ‖ΔW‖
     by_label: dict[int, float] = field(default_factory=dict)  # EF as it is reported
+    scope: str = ""  # "all" if it covers every parameter that moved, or "last layer"
     missing: str = ""
 
     @classmethod
@@ -35,7 +37,8 @@ class Effect:
         changed = set(after.changed_from(before))
         moved = [name for name in evaluator.model.parameters if name in changed]
         moved += [prefix + "weight" for prefix in evaluator.model.norms if prefix + "running_mean" in changed]
-        if left_out := [name for name in moved if name not in gradients.parameters]:
+        left_out = [name for name in moved if name not in gradients.parameters]
+        if left_out and not isinstance(gradients, LastLayerGradients):
             return cls.none(guide, f"{left_out[0]} changed, and GradSum was taken while it was frozen or absent")
         if any(EXTRA_STATE in name for name in changed) and not moved:
             return cls.none(guide, "only extra state changed, which has no gradient")
@@ -50,7 +53,8 @@ class Effect:
         shifts = sums / (gradients.by_class(gradients.mass, classes) + prior)
         # The paper's EF is a sum over samples. The boundary's is reported as a change of the class's accuracy.
         reported = sums / guide.class_sizes.clip(1) if gradients.bandwidth else sums
-        return cls(sums, shifts, distance, {int(k): float(reported[k]) for k in np.flatnonzero(guide.class_sizes)})
+        by_label = {int(k): float(reported[k]) for k in np.flatnonzero(guide.class_sizes)}
+        return cls(sums, shifts, distance, by_label, "last layer" if left_out else "all")
 
     def crossings(self, guide: Guide) -> np.ndarray:
         """For each class, the net number of samples that these shifts would carry across the boundary.

@@ -30,11 +30,13 @@ class Gradients:
 
     def serves(self, recipe: str, guide: Guide, parameters: Collection[str]) -> bool:
         """Whether it is what a method needs for these classes and parameters, but for data sets added since."""
+        return self.covers(recipe, guide, parameters) and np.array_equal(np.flatnonzero(guide.class_sizes), self.labels)
+
+    def covers(self, recipe: str, guide: Guide, parameters: Collection[str]) -> bool:
         return (
             self.recipe == recipe
             and self.datasets.items() <= guide.sizes.items()
             and set(parameters) <= self.parameters.keys()
-            and np.array_equal(np.flatnonzero(guide.class_sizes), self.labels)
         )
 
     def new_row(self, device: torch.device | None = None) -> Tensor:

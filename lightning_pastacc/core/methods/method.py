@@ -11,6 +11,7 @@ from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.methods.calibration import Calibration
 from lightning_pastacc.core.methods.effect import Effect
 from lightning_pastacc.core.methods.rerun import Rerun
+from lightning_pastacc.core.methods.scope import Scope
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.results import Change
 from lightning_pastacc.core.sampling.design import allocate, systematic
@@ -39,14 +40,21 @@ class Method:
     probes: ClassVar[bool] = True  # whether it runs samples by itself; a gate makes any method do so
     differentiates_all: ClassVar[bool] = False  # whether GradSum runs every sample, and so can be the full pass
     budget: int = BUDGET
-    draws: int
+    tolerance: float | None = None
+    draws: int | None = None
     max_bytes: int
 
     def __post_init__(self) -> None:
         least = {"budget": 20, "draws": 1, "window": 2, "max_bytes": 1}
         for field, value in vars(self).items():
+            if field == "draws" and value is None and self.probes:
+                continue
             if field in least and not (isinstance(value, int) and value >= least[field]):
                 raise ValueError(f"{field} must be a whole number of at least {least[field]}, not {value!r}.")
+        if not (self.tolerance is None or (isinstance(self.tolerance, int | float) and 0 < self.tolerance < 0.05)):
+            raise ValueError(
+                f"tolerance is a fraction above 0 and below 0.05, not {self.tolerance!r}: 0.0005 is 0.05 points."
+            )
 
     # GradSum
 
@@ -54,6 +62,10 @@ class Method:
     def recipe(self) -> str:
         """What a stored GradSum must have been taken with, to serve this method."""
         return f"{self.ef_kind} {self.max_bytes}"
+
+    def scope(self, affordable: Scope) -> Scope:
+        """What GradSum covers, given what would cost little."""
+        return affordable if self.draws is None else Scope(True, self.draws)
 
     def objective(self, logits: Tensor, labels: Tensor) -> Tensor:
         """What GradSum differentiates, for each sample."""
@@ -63,7 +75,9 @@ class Method:
         """How near to the boundary a sample must be to count much."""
         return max(float(np.quantile(np.abs(scores.margins), 0.1, overwrite_input=True)), 1e-6)
 
-    def draw(self, scores: Scores, among: np.ndarray, bandwidth: float | None, rng: np.random.Generator) -> Draw:
+    def draw(
+        self, scores: Scores, among: np.ndarray, bandwidth: float | None, draws: int, rng: np.random.Generator
+    ) -> Draw:
         """Choose samples whose weighted margins have, on average, the gradient of a smoothed count of right samples.
 
         The smoothed step is the normal distribution function of margin / bandwidth, so each multiplier is its density,
@@ -76,7 +90,7 @@ class Method:
         near = near[scores.labels[near].argsort(kind="stable")]  # so that each class gets its fair share
         density = np.exp(-0.5 * (scores.margins[near].astype(float) / bandwidth) ** 2)
         ones = np.ones(len(near), np.int64)
-        probabilities = allocate(density, ones, self.draws)
+        probabilities = allocate(density, ones, draws)
         drawn = systematic(probabilities, ones, rng)[0]
         drawn = drawn[near[drawn].argsort()]
         multipliers = density[drawn] / probabilities[drawn] / (bandwidth * np.sqrt(2 * np.pi))

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pastacc.core.models.copies import shared_copy
+
 TREE = "@json"
 OPAQUE = "@opaque"  # marks an entry that only a pickle could hold
 
@@ -29,18 +31,15 @@ def is_dense(value: Any) -> bool:
     return value.layout == torch.strided and not wraps_others
 
 
-def copy_to_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
 def flatten(name: str, value: Any) -> dict[str, Tensor]:
     """Copy one entry to dense CPU tensors."""
     if is_dense(value):
-        return {name: copy_to_cpu(value)}
+        return {name: shared_copy(name, value)}
     parts: dict[str, Tensor] = {}
 
     def keep(tensor: Tensor) -> int:
-        parts[f"{name}@{len(parts)}"] = copy_to_cpu(tensor)
+        part = f"{name}@{len(parts)}"
+        parts[part] = shared_copy(part, tensor)
         return len(parts) - 1
 
     try:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pastacc.core.data.randomness import isolated_generators
 from lightning_pastacc.core.models.placement import Placement, epsilon_of
@@ -99,6 +99,11 @@ class Model:
     @property
     def norms(self) -> dict[str, Any]:
         """The layers with running statistics, by the prefix of their tensors' names."""
+        return {}
+
+    @property
+    def linear_layers(self) -> dict[str, nn.Linear]:
+        """By the prefix of their tensors' names, in the order in which they were added."""
         return {}
 
     def trainable(self) -> list[str]:

@@ -12,7 +12,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from lightning_pastacc.core.models.entries import copy_to_cpu, flatten, is_dense, unflatten
+from lightning_pastacc.core.models.copies import shared_copy
+from lightning_pastacc.core.models.entries import flatten, is_dense, unflatten
 from lightning_pastacc.core.models.model import Model
 from lightning_pastacc.core.models.names import buffers_of, by_name, plain_name
 from lightning_pastacc.core.models.placement import Placement
@@ -199,7 +200,7 @@ class ModuleModel(Model):
     def _read(self) -> Weights:
         """Copy all the state, with pruned tensors as they are held, and note the layers that it belongs to."""
         with self.tensors() as live:
-            tensors = {name: self.copy_out(tensor) for name, tensor in live.items()}
+            tensors = {name: shared_copy(name, self.whole(tensor)) for name, tensor in live.items()}
             others = self.other_entries(live)
         others |= {name: getattr(layer, attribute) for name, (layer, attribute) in self._non_persistent().items()}
         for name, value in others.items():
@@ -232,8 +233,9 @@ class ModuleModel(Model):
         state.update({path: entries[plain_name(path)] for path in state if plain_name(path) in entries})
         self.module.load_state_dict(state, strict=False)
 
-    def copy_out(self, tensor: Tensor) -> Tensor:
-        return copy_to_cpu(tensor)
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All of a live tensor, of which this rank may hold a shard."""
+        return tensor
 
     def copy_in(self, tensor: Tensor, value: Tensor) -> None:
         if tensor.shape != value.shape:  # a buffer that its layer has resized
@@ -255,6 +257,10 @@ class ModuleModel(Model):
     def norms(self) -> dict[str, Any]:
         layers = self.module.named_modules()
         return {plain_name(f"{path}."): layer for path, layer in layers if _has_statistics(layer)}
+
+    @property
+    def linear_layers(self) -> dict[str, nn.Linear]:
+        return {plain_name(f"{path}."): m for path, m in self.module.named_modules() if isinstance(m, nn.Linear)}
 
     def trainable(self) -> list[str]:
         """What trains, and the BatchNorm layers whose running statistics will move. No gradient passes int8 layers."""

@@ -8,6 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from lightning_pastacc.core.models.copies import hash_of
 from lightning_pastacc.core.models.entries import OPAQUE, TREE
 
 MASK = "@mask"
@@ -33,7 +34,7 @@ class Weights:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        return {name: xxhash.xxh3_64_hexdigest(_bytes(tensor)) for name, tensor in self.tensors.items()}
+        return {name: hash_of(tensor) for name, tensor in self.tensors.items()}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -93,10 +94,6 @@ class Weights:
             return None
         name = min(self.shapes ^ other.shapes)[0]
         return f"{name} was {dict(other.shapes).get(name, 'absent')} and is now {dict(self.shapes).get(name, 'absent')}"
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def difference(before: Weights, after: Weights, names: Sequence[str], norms: Mapping[str, float]) -> dict[str, Tensor]:

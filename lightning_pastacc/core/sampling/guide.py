@@ -1,7 +1,7 @@
 """The samples that have a vote in a comparison, with the stored results that steer a draw among them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -24,6 +24,8 @@ class Guide:
     slices: Slices
     scores: Scores
     indices: np.ndarray | None  # `None` if they are the whole past
+    ages: np.ndarray | None = None  # updates since each was read, if some results are only carried over
+    measured: "Guide | None" = None  # the full pass that those started from
 
     @classmethod
     def of(cls, evaluation: Evaluation, names: Collection[str], classes: int) -> "Guide":
@@ -56,7 +58,12 @@ class Guide:
 
     @cached_property
     def strata(self) -> Strata:
-        return Strata.of(self.scores, self.slices)
+        return Strata.of(self.scores, self.slices, self.ages)
+
+    @cached_property
+    def stale_strata(self) -> Strata:
+        """The strata for a later model, of which these results tell nothing for certain."""
+        return replace(self.strata, age=np.ones_like(self.strata.age))
 
     @cached_property
     def class_sizes(self) -> np.ndarray:
@@ -64,7 +71,7 @@ class Guide:
 
     @cached_property
     def beats_chance(self) -> bool:
-        return beats_chance(self.scores, self.slices.classes)
+        return self.measured.beats_chance if self.measured else beats_chance(self.scores, self.slices.classes)
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.indices is None else self.indices[positions]

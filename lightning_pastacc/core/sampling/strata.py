@@ -10,12 +10,13 @@ from lightning_pastacc.core.evaluation.scores import Scores
 
 MAX_PAIRS = 512
 MAX_STRATA = 16384
+AGES = (1, 6)  # in updates: where the later bands begin
 CHUNK = 2**18
 
 
 @dataclass(frozen=True, eq=False)
 class Strata:
-    """Samples of one class, one rival and one band of margin form a stratum.
+    """Samples of one band of age, one class, one rival and one band of margin form a stratum, sorted in that order.
 
     Only the commonest (class, rival) pairs are told apart; the others have the rival `slices.classes`.
     """
@@ -26,6 +27,7 @@ class Strata:
     label: np.ndarray
     rival: np.ndarray
     pair: np.ndarray
+    age: np.ndarray  # its band; 0 for a model's own results
     margin: np.ndarray  # the stratum's mean
     nearer: np.ndarray  # the share of the samples that are nearer to the boundary
     members: sparse.csr_array  # slices × strata: how many samples they share
@@ -38,27 +40,33 @@ class Strata:
         return self.margin > 0
 
     @classmethod
-    def of(cls, scores: Scores, slices: Slices) -> "Strata":
+    def of(cls, scores: Scores, slices: Slices, ages: np.ndarray | None) -> "Strata":
         keys = _pair_keys(scores, slices.classes)
-        bands = int(np.clip(MAX_STRATA // (2 * len(keys)), 6, 64))
-        ranks = np.unique(np.geomspace(min(8, len(scores)), len(scores), bands).astype(int))
+        groups = len(keys) if ages is None else (1 + len(AGES)) * len(keys)
+        bands = int(np.clip(MAX_STRATA // (2 * groups), 6, 64))
+        nearest = max(len(scores) // (16 * bands), min(8, len(scores)))
+        ranks = np.unique(np.geomspace(nearest, len(scores), bands).astype(int))
         edges = np.sort(np.abs(scores.margins))[ranks[:-1]]
         width = 2 * len(ranks)
 
-        ids = np.empty(len(scores), np.min_scalar_type(len(keys) * width))
-        total = np.zeros(len(keys) * width)
+        ids = np.empty(len(scores), np.min_scalar_type(groups * width))
+        total = np.zeros(groups * width)
         for start in range(0, len(scores), CHUNK):  # in pieces, to keep the int64 temporaries small
             part = scores[start : start + CHUNK]
             band = edges.searchsorted(np.abs(part.margins))
             band = np.where(part.right, len(ranks) + band, len(ranks) - 1 - band)
-            ids[start : start + CHUNK] = _pairs(part, keys, slices.classes) * width + band
+            group = _pairs(part, keys, slices.classes)
+            if ages is not None:
+                group += len(keys) * np.digitize(ages[start : start + CHUNK], AGES)
+            ids[start : start + CHUNK] = group * width + band
             total += np.bincount(ids[start : start + CHUNK], part.margins, len(total))
 
         counts = (np.bincount(ids[span], minlength=len(total)) for span in slices.datasets.spans.values())
         by_dataset = sparse.vstack([sparse.csr_array(count[None]) for count in counts])
         size = np.asarray(by_dataset.sum(0)).ravel()
         used = np.flatnonzero(size)
-        pair, band = np.divmod(used, width)
+        group, band = np.divmod(used, width)
+        age, pair = np.divmod(group, len(keys))
         label, rival = np.divmod(keys[pair], slices.classes + 1)
         by_class = sparse.csr_array((size[used], (label, np.arange(len(used)))), (slices.classes, len(used)))
         members = sparse.vstack(
@@ -69,7 +77,7 @@ class Strata:
         order = np.arange(len(scores), dtype=np.min_scalar_type(len(scores)))
         np.random.default_rng(0).shuffle(order)  # a systematic draw must not resonate with a period in the data
         order = order[ids[order].argsort(kind="stable")]
-        return cls(slices, order, size[used], label, rival, pair, total[used] / size[used], nearer, members)
+        return cls(slices, order, size[used], label, rival, pair, age, total[used] / size[used], nearer, members)
 
 
 def _pair_keys(scores: Scores, classes: int) -> np.ndarray:

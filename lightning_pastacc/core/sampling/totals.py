@@ -1,6 +1,6 @@
 """Broken and fixed samples, counted or estimated for each slice, and their intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri
@@ -10,6 +10,7 @@ from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.results import Change
 
 SIDES = np.array([[-1], [1]])  # the low side, then the high side
+TAIL = 0.025  # of each end of a reported interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,7 @@ class Totals:
     slices: Slices
     size: np.ndarray
     before: np.ndarray | None  # how many were right, if that is known
-    broken: np.ndarray
+    broken: np.ndarray | None
     delta: np.ndarray
     variance: np.ndarray
     heaviest: np.ndarray  # the most unread samples that one drawn sample stands for
@@ -43,24 +44,68 @@ class Totals:
         )
 
     def bounds(self, tail: float) -> np.ndarray:
-        """Low and high bounds, each wrong with probability at most about `tail`.
-
-        If the truth lay d from the estimate, the flips that we missed could all sit on the most thinly drawn
-        samples, of weight w, and would add w × d to the variance. So d solves d² = z²(variance + w × d). This is
-        Wilson's interval for an even draw, and it stays honest when the draw has seen no flip at all.
-        """
-        z = ndtri(1 - tail)
-        unseen = z**2 * self.heaviest / 2
-        reach = unseen + np.sqrt(unseen**2 + z**2 * self.variance)
-        return (self.delta + reach * SIDES).clip(*self.limits)
+        """Low and high bounds, each wrong with probability at most about `tail`."""
+        return (self.delta + reach_of(self.variance, self.heaviest, tail) * SIDES).clip(*self.limits)
 
     def change(self) -> Change:
-        low, high = self.bounds(0.025)
+        low, high = self.bounds(TAIL)
         known = {} if self.before is None else {"before": self.before}
-        fixed = self.broken + self.delta
-        return change_of(
-            self.slices, self.size, delta=self.delta, low=low, high=high, broken=self.broken, fixed=fixed, **known
+        if self.broken is not None:
+            known |= {"broken": self.broken, "fixed": self.broken + self.delta}
+        return change_of(self.slices, self.size, delta=self.delta, low=low, high=high, **known)
+
+    # A model's *accuracy* is the totals of a change to it from one that has no sample right.
+
+    def accuracy(self) -> "Totals":
+        """That of the model which the change leads to."""
+        assert self.before is not None
+        return replace(
+            self, before=0 * self.before, broken=None, delta=self.before + self.delta, limits=self.before + self.limits
         )
+
+    def minus(self, earlier: "Totals") -> "Totals":
+        """The change between two accuracies that were estimated from separate draws."""
+        return replace(
+            self,
+            before=None,
+            delta=self.delta - earlier.delta,
+            variance=self.variance + earlier.variance,
+            heaviest=np.maximum(self.heaviest, earlier.heaviest[::-1]),
+            limits=self.limits - earlier.limits[::-1],
+        )
+
+    def with_datasets(self, slices: Slices, size: np.ndarray, right: np.ndarray) -> "Totals":
+        """This accuracy with further data sets, which add `size` samples to each of `slices`, `right` of them right."""
+        numbers = {name: number for number, name in enumerate(slices.datasets.sizes, slices.of_datasets.start)}
+        places = [*range(slices.of_datasets.start), *(numbers[name] for name in self.slices.datasets.sizes)]
+
+        def placed(values: np.ndarray) -> np.ndarray:
+            wider = np.zeros((*values.shape[:-1], len(slices)))
+            wider[..., places] = values
+            return wider
+
+        return Totals(
+            slices,
+            size=placed(self.size) + size,
+            before=np.zeros(len(slices)),
+            broken=None,
+            delta=placed(self.delta) + right,
+            variance=placed(self.variance),
+            heaviest=placed(self.heaviest),
+            limits=placed(self.limits) + right,
+        )
+
+
+def reach_of(variance: np.ndarray | float, heaviest: np.ndarray, tail: float) -> np.ndarray:
+    """How far from the estimate a bound lies that is wrong with probability at most about `tail`.
+
+    If the truth lay d from the estimate, the flips that we missed could all sit on the most thinly drawn samples, of
+    weight w, and would add w × d to the variance. So d solves d² = z²(variance + w × d). This is Wilson's bound for an
+    even draw, and it stays honest when the draw has seen no flip at all.
+    """
+    z = ndtri(1 - tail)
+    unseen = z**2 * heaviest / 2
+    return unseen + np.sqrt(unseen**2 + z**2 * variance)
 
 
 def change_of(slices: Slices, size: np.ndarray, **columns: np.ndarray) -> Change:

@@ -9,6 +9,7 @@ from lightning_pastacc.core.sampling.strata import Strata
 
 OFFSET_PRIOR = 4.0  # in samples: how firmly a class's or pair's offset is held to zero
 SCALE_PRIOR = 8.0  # likewise, its scale to the common one
+SLOPE_PRIOR = 8.0  # and its slope
 
 
 class Flips(NamedTuple):
@@ -35,7 +36,8 @@ class Movement:
         """Fit it to the margin changes `moves` of samples in the strata `read`, given EF's shift for each class.
 
         The centre is linear in the margin and in the shifts of the class and of the rival, plus shrunken offsets for
-        the class, the rival and the pair. Samples near the boundary count most, since they are the ones that flip.
+        the class, the rival and the pair, and a shrunken slope for the pair. The scale has a factor for the age, the
+        class and the rival. Samples near the boundary count most, since they are the ones that flip.
         """
         near = max(np.abs(strata.margin[strata.nearer <= max(0.3, strata.nearer.min())]).max(), 1e-6)
         shifts = np.append(shifts, 0.0)
@@ -59,11 +61,22 @@ class Movement:
                 offset[:] = _shrunk_means(factor, read, weight, residual, OFFSET_PRIOR)
                 residual -= offset[factor[read]]
         centre = np.einsum("i,in->n", slopes / unit, features) + sum(o[f] for f, o in zip(factors, offsets))
+        tilt = _pair_slopes(strata.pair, columns[0] / near, read, weight, residual)
+        residual -= tilt[read]
 
         scale = np.full(len(centre), np.average(np.abs(residual), weights=weight) + 1e-9)
-        for factor in factors[:2]:
+        for factor in (strata.age, strata.label, strata.rival):
             scale *= 1 + _shrunk_means(factor, read, weight, np.abs(residual) / scale[read] - 1, SCALE_PRIOR)[factor]
-        return cls(centre, 1.2 * scale)  # residuals of the fitted samples understate those of the others
+        understated = 1 + 3.5 / np.sqrt(max(len(read), 100))  # residuals are smaller for the samples that were fitted
+        return cls(centre + tilt, understated * scale)
+
+    @classmethod
+    def of_stale(cls, strata: Strata, read: np.ndarray, moves: np.ndarray, update: "Movement") -> "Movement":
+        """Fit how far the stale margins are off, by the `moves` from them to the true ones. Those of age 0 are true."""
+        stale = strata.age > 0
+        among = stale[read]
+        drift = cls.fit(strata, np.zeros(strata.slices.classes), read[among], moves[among]) if among.any() else update
+        return cls(drift.centre * stale, np.where(stale, drift.scale, 1e-30))
 
     def then(self, later: "Movement") -> "Movement":
         return Movement(self.centre + later.centre, np.hypot(self.scale, later.scale))
@@ -77,6 +90,14 @@ class Movement:
 def _shrunk_means(factor: np.ndarray, read: np.ndarray, weight: np.ndarray, y: np.ndarray, prior: float) -> np.ndarray:
     levels = factor.max() + 1
     return np.bincount(factor[read], weight * y, levels) / (np.bincount(factor[read], weight, levels) + prior)
+
+
+def _pair_slopes(pair: np.ndarray, x: np.ndarray, read: np.ndarray, weight: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """For each stratum, what a slope in x of its pair's own adds to the fit."""
+    x = x - _shrunk_means(pair, read, weight, x[read], 1e-9)[pair]
+    levels = pair.max() + 1
+    spread = np.bincount(pair[read], weight * x[read] ** 2, levels)
+    return x * (np.bincount(pair[read], weight * x[read] * y, levels) / (spread + SLOPE_PRIOR))[pair]
 
 
 def flip_chances(strata: Strata, update: Movement, drift: Movement | None) -> Flips:
