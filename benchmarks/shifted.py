@@ -47,8 +47,8 @@ class Shifted(Dataset):
         return image[:, top : top + 28, left : left + 28] / 255, int(self.labels[i])
 
 
-def past(size, on_disk=False):
-    return DataLoader(Shifted(size, on_disk), BATCH, num_workers=2 * on_disk)
+def past(size, on_disk=False, **settings):
+    return DataLoader(Shifted(size, on_disk), BATCH, num_workers=2 * on_disk, **settings)
 
 
 def new_data(size, seed):

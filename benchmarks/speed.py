@@ -11,35 +11,21 @@ import tempfile
 from functools import cache
 from pathlib import Path
 from statistics import median
-from time import perf_counter
 
 import numpy as np
 import pandas as pd
 import torch
-from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from matplotlib.figure import Figure
 from torch.utils.data import DataLoader, Subset
 
-from benchmarks.shifted import BATCH, MODELS, QUIET, deployed, past, update
+from benchmarks.shifted import BATCH, MODELS, deployed, past, update
+from benchmarks.timing import Stopwatch, full_test, timed
 from lightning_pastacc import PastAccuracy, PastAccuracyMonitor, Probe
 from lightning_pastacc.experiments.cli import quiet_lightning
 from lightning_pastacc.reporting.runs import Run
 
 REPEATS = 7
-
-
-def timed(work, repeats=1):
-    times = []
-    for _ in range(repeats):
-        clock = perf_counter()
-        work()
-        times.append(perf_counter() - clock)
-    return median(times)
-
-
-def full_test(model, loader, repeats=1):
-    return timed(lambda: Trainer(logger=False, **QUIET).test(model, loader, verbose=False), repeats)
 
 
 @torch.no_grad()
@@ -65,25 +51,6 @@ def time_subsample(model, loader, size, repeats=REPEATS):
         right(model, DataLoader(Subset(loader.dataset, rows), BATCH, num_workers=loader.num_workers))
 
     return timed(work, repeats)
-
-
-class Stopwatch(Callback):
-    """From the end of training to `on_estimate`, and the whole of the monitor's two hooks."""
-
-    def on_train_start(self, *_):
-        self.started = perf_counter()
-
-    def on_train_epoch_start(self, *_):
-        self.work = perf_counter() - self.started
-
-    def on_train_end(self, *_):
-        self.ended = perf_counter()
-
-    def __call__(self, report):
-        self.wait = perf_counter() - self.ended
-
-    def on_fit_end(self, *_):
-        self.work += perf_counter() - self.ended
 
 
 def watched(name, monitor, seed, model=None):
@@ -162,24 +129,6 @@ def error_against_time(size, candidates=6, draws=10):
             yield row(method, median(r.timings["estimate"] for r in reports), [[r.estimated.delta] for r in reports])
 
 
-def every_tenth(size, draws=10):
-    """The callback's cost with verify_every=10, and its error beside a subsample's at equal forward passes."""
-    loader, model = past(size), deployed("mlp")
-    monitor, work, errors, rival, held = PastAccuracyMonitor(loader, verify_every=10), 0, [], [], []
-    monitor.prepare(model)
-    was = right(model, loaded(size))
-    for seed in range(1, 11):
-        work += watched("mlp", monitor, seed, model).work
-        now = right(model, loaded(size))
-        flip, was = now - was, now
-        estimates = [monitor.report.estimated, *(monitor.estimate(model).estimated for _ in range(draws * (seed < 10)))]
-        errors.append(np.mean([(estimate.delta - flip.mean()) ** 2 for estimate in estimates]))
-        held += [estimate.covers(flip.mean()) for estimate in estimates]
-        rival.append(flip.var() / (2000 if seed == 1 else 1000))
-    rmse = {"rmse": float(np.sqrt(np.mean(errors))), "subsample rmse": float(np.sqrt(np.mean(rival)))}
-    yield {"work per update / test": work / 10 / full_test(model, loader), **rmse, "coverage": float(np.mean(held))}
-
-
 def commands(sizes):
     loaded.cache_clear()
     for size in sizes:
@@ -228,7 +177,7 @@ if __name__ == "__main__":
     args, results = parser.parse_args(), {}
     quiet_lightning()
     args.out.mkdir(parents=True, exist_ok=True)
-    for part in (interfaces, error_against_time, every_tenth, commands):
+    for part in (interfaces, error_against_time, commands):
         if not (file := args.out / f"{part.__name__}.json").exists():
             rows = []
             for measured in part(args.sizes if part in (interfaces, commands) else args.sizes[-1]):

@@ -5,19 +5,19 @@ from dataclasses import replace
 from time import perf_counter
 
 from lightning_pastacc.core.candidate import Candidate
-from lightning_pastacc.core.comparison import CannotCompare, Comparison, guide_for, steering
+from lightning_pastacc.core.comparison import CannotCompare, Comparison
 from lightning_pastacc.core.electorate import Electorate
 from lightning_pastacc.core.evaluation.backward import NotDifferentiable
-from lightning_pastacc.core.gradsums import take_gradients
+from lightning_pastacc.core.gradsums import keep_features, take_gradients
 from lightning_pastacc.core.history.events import History, Origin, Prepared, Started, Updated
 from lightning_pastacc.core.history.joining import on_other_samples
 from lightning_pastacc.core.history.state import State
 from lightning_pastacc.core.judging import Judge
 from lightning_pastacc.core.methods.rerun import Rerun
-from lightning_pastacc.core.methods.scope import MIN_DRAWS, SAMPLES_A_DRAW
 from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.process import Process
 from lightning_pastacc.core.results import Report
+from lightning_pastacc.core.steering import Steering, steering_model
 from lightning_pastacc.core.versions import Versions
 
 
@@ -84,7 +84,7 @@ class Draft:
             needs_pass = True  # else the gate would need a paired draw beside the one against the adopted model
         else:
             rebuilt = self._before(start) != start
-            needs_pass = not (rebuilt or (paired and steering(self.versions, start, guide)))
+            needs_pass = not (rebuilt or (paired and steering_model(self.versions, start, guide)))
         if needs_pass:
             self._evaluate(start)
         elif not len(self.versions[start].evaluation):
@@ -148,21 +148,17 @@ class Draft:
         for model in judge.references:
             if model == origin.before and not versions[model].evaluation.full:
                 versions.fill(model, versions.layout.sizes.keys() - self._first.joined.keys())  # they join under it
-            source = steering(versions, model, judge.newest)
+            source = steering_model(versions, model, judge.newest)
             if source is None:
                 continue
             versions.fill(source)
-            guide = guide_for(versions, model, judge.voters(source))
-            if len(guide):
-                _ = guide.strata, self.gate and guide.beats_chance, versions[source].evaluation.accuracies
-                _ = versions[source].evaluation.unlabelled
-            if len(guide) and model == origin.before:
-                affords_its_own = len(versions[model].evaluation) >= MIN_DRAWS * SAMPLES_A_DRAW
-                wanted = versions.evaluator.trainable if parameters is None else parameters
-                if model != source and affords_its_own:
-                    take_gradients(versions, model, guide, wanted)
-                else:
-                    take_gradients(versions, source, judge.voters(source), wanted)
+            steering = Steering(versions, model, judge.voters(source), self.process.method.budget)
+            if not len(steering.measured):
+                continue
+            steering.make_ready(bool(self.gate))
+            _ = versions[source].evaluation.accuracies, versions[source].evaluation.unlabelled
+            if model == origin.before:
+                take_gradients(steering, source, versions.evaluator.trainable if parameters is None else parameters)
                 self._refit(source, judge)
 
     def _runnable_origin(self) -> Origin:
@@ -230,6 +226,8 @@ class Draft:
         else:
             update = self._new_update(model, candidate)
         self.ready()
+        if update.rejected:
+            keep_features(versions, model, self._judge(origin, candidate).voters(model))
         timings = {**update.report.timings, "verify": perf_counter() - clock}
         return self._add_update(replace(update, report=replace(update.report, timings=timings)))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_pastacc.core.candidate import Candidate
 from lightning_pastacc.core.data.past import Past, PastData
+from lightning_pastacc.core.data.workers import Workers
 from lightning_pastacc.core.evaluation.predict import Predict, default_predict
 from lightning_pastacc.core.gate import Gate
 from lightning_pastacc.core.history.ledger import Ledger
@@ -113,11 +114,8 @@ class PastAccuracy:
     def estimate(self, model: AnyModel) -> Report:
         """Estimate the change to a model. It records and adopts nothing, so it can be repeated, on any candidate."""
         clock = perf_counter()
-        with self.open(model) as session:
-            self.process.last_probed = None
-            candidate = Candidate(session.snapshot())
-            report = session.estimate(candidate, clock, ready=False)
-            self.process.last_probed = replace(candidate, carry=None)
+        with self.open(model, keep_workers=True) as session:
+            report = session.estimate(Candidate(session.snapshot()), clock, ready=False)
             for update in session.state.history.pending:
                 if update.report.weights_after == report.weights_after:
                     report = replace(report, update=update.report.update)
@@ -132,11 +130,16 @@ class PastAccuracy:
         return self.latest
 
     @contextmanager
-    def open(self, model: AnyModel) -> Iterator[Session]:
-        """Lock the folder, and work on one model. A callback holds this from the start of a fit to its end."""
+    def open(self, model: AnyModel, keep_workers: bool = False) -> Iterator[Session]:
+        """Lock the folder, and work on one model. A callback holds this from the start of a fit to its end.
+
+        Persistent workers are started anew, so that they see today's data, unless it may `keep_workers`.
+        """
         live = model_of(model)
         self.past = self.past.refreshed()
         self._require_past()
+        if not keep_workers:
+            Workers.of(self.past).close()
         with self.ledger.writing(live.ranks):
             if omitted := [name for name in self.ledger.state.datasets if name not in self.past.sizes]:
                 raise ValueError(

@@ -10,8 +10,10 @@ from lightning_pastacc.core.evaluation.features import Features, Head
 from lightning_pastacc.core.methods.accumulating import Accumulation
 from lightning_pastacc.core.methods.gradients import Gradients
 from lightning_pastacc.core.methods.last_layer import MAX_VALUES, TOO_LARGE, LastLayerGradients
+from lightning_pastacc.core.methods.scope import MIN_DRAWS, SAMPLES_A_DRAW
 from lightning_pastacc.core.process import DRAWING
 from lightning_pastacc.core.sampling.guide import Guide
+from lightning_pastacc.core.steering import Steering
 from lightning_pastacc.core.versions import Versions
 
 
@@ -22,7 +24,23 @@ def gradients_of(versions: Versions, id: str, guide: Guide) -> Gradients | None:
     return gradients if gradients and serves and gradients.datasets == guide.sizes else None
 
 
-def take_gradients(versions: Versions, id: str, guide: Guide, parameters: Collection[str]) -> None:
+def take_gradients(steering: Steering, source: str, parameters: Collection[str]) -> None:
+    """Take GradSum for the next update: under its start if that has run enough samples, else under the `source`."""
+    versions = steering.versions
+    has_run_enough = len(versions[steering.reference].evaluation) >= MIN_DRAWS * SAMPLES_A_DRAW
+    if has_run_enough and versions[steering.reference].carried and not steering.focus:
+        _take(versions, steering.reference, steering.whole, parameters)
+    else:
+        _take(versions, source, steering.measured, parameters)
+
+
+def keep_features(versions: Versions, id: str, guide: Guide) -> None:
+    """Take the last layer's GradSum while it costs nothing, for a model that is rejected but may be trained on."""
+    if len(guide) and versions.run_of(id).features:
+        _take(versions, id, guide, versions.evaluator.trainable)
+
+
+def _take(versions: Versions, id: str, guide: Guide, parameters: Collection[str]) -> None:
     """Bring a model's GradSum up to date for the guide's samples and these parameters, if it can be taken."""
     version = versions[id]
     evaluator = versions.evaluator

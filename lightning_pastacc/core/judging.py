@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 
 from lightning_pastacc.core.candidate import Candidate
-from lightning_pastacc.core.comparison import CannotCompare, Comparison, Outcome
+from lightning_pastacc.core.comparison import CannotCompare, Comparison
 from lightning_pastacc.core.electorate import Electorate
 from lightning_pastacc.core.gate import Decision, Gate
 from lightning_pastacc.core.gradsums import gradients_of
 from lightning_pastacc.core.history.events import Origin
 from lightning_pastacc.core.history.state import State
 from lightning_pastacc.core.methods.effect import Effect
+from lightning_pastacc.core.outcome import Outcome
 from lightning_pastacc.core.process import PROBING
 from lightning_pastacc.core.results import Report, Verdict
 from lightning_pastacc.core.sampling.guide import Guide

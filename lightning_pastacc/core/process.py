@@ -34,7 +34,7 @@ class Process:
     signatures: dict[str, str | None] = field(default_factory=dict)  # by model: of the module when it gave its results
     no_gradients: dict[str, str] = field(default_factory=dict)  # by model: why GradSum could not be taken
     estimates: dict[str, Estimate] = field(default_factory=dict)  # by the fingerprint of the weights
-    last_probed: Candidate | None = None  # by `PastAccuracy.estimate`, for `verify` to go on from
+    last_probed: Candidate | None = None  # for a later full pass to go on from
     probes: tuple[int, int] = (0, 0)  # an update's number, and how often it has been probed
 
     def rng(self, update: int, stream: int, ranks: Ranks) -> np.random.Generator:

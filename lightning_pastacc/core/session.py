@@ -55,7 +55,7 @@ class Session:
         return self.evaluator.snapshot()
 
     def close(self) -> None:
-        self.evaluator.reader.loader.workers.close()
+        self.evaluator.reader.loader.workers.release()
 
     def amend(self, **counters: Any) -> None:
         """Change the state's counters in memory. The next commit stores them."""
@@ -94,6 +94,7 @@ class Session:
                 draft.ready(() if self.origin.before in self.process.signatures else None)
             return draft.estimate(candidate, during_training, budget or self.process.method.budget)
 
+        self.process.last_probed = None
         state, report = self._step(work)
         if (state.versions, state.calibrations) != (self.state.versions, self.state.calibrations):
             if ready:  # the update's own commit follows
@@ -104,6 +105,7 @@ class Session:
         if not during_training:
             results = None if candidate.evaluation is None else candidate.evaluation.thinned()
             self.process.remember(Estimate(self.origin, report, results))
+            self.process.last_probed = replace(candidate, carry=None)
         return report
 
     def unmeasured(self, weights: Weights, why: str) -> Report:
@@ -134,6 +136,7 @@ class Session:
     def verify(self, candidate: Candidate, update: Updated | None = None) -> Report:
         """Give a candidate its full pass, record the result, and act on the verdict."""
         state, result = self._step(lambda draft: draft.verify(candidate, update))
+        self.process.last_probed = None
         if isinstance(result, Report):
             self._commit(state)
             return result
@@ -210,7 +213,6 @@ class Session:
                     changed = error.names
 
     def _commit(self, state: State) -> None:
-        self.process.last_probed = None
         self.ledger.commit(self._anchored(state), self.model.ranks)
 
     def _anchored(self, state: State) -> State:

@@ -14,7 +14,7 @@ from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
 from lightning_pastacc.core.evaluation.features import Head, Tap
 from lightning_pastacc.core.evaluation.outputs import OutputKind
-from lightning_pastacc.core.evaluation.replay import INT8_EPSILON, REPLAY, replay_positions, same_verdicts
+from lightning_pastacc.core.evaluation.replay import INT8_EPSILON, REPLAY, replay_positions, replay_size, same_verdicts
 from lightning_pastacc.core.evaluation.revision import revised, shrunk, through_another_pipeline
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.history.state import State, Version
@@ -135,7 +135,7 @@ class Versions:
         return self._gives(weights, evaluation)
 
     def _gives(self, weights: Weights, evaluation: Evaluation) -> bool:
-        positions = replay_positions(evaluation.parts, self.rng(REPLAYING))
+        positions = replay_positions(evaluation.parts, replay_size(self.layout.total), self.rng(REPLAYING))
         indices = evaluation.indices_at(positions)
         stored = evaluation.at(positions)
         scores = self.evaluator.read(weights, evaluation.kind, indices)
@@ -246,7 +246,7 @@ class Versions:
         """See that an inspected candidate has enough results for a replay, on every data set."""
         known = candidate.evaluation
         if known is None or not (known.full or (len(known) >= REPLAY and all(known.parts.sizes.values()))):
-            self.read(candidate, replay_positions(self.layout, self.rng(REPLAYING)))
+            self.read(candidate, replay_positions(self.layout, REPLAY, self.rng(REPLAYING)))
 
     def evaluate(self, candidate: Candidate) -> Evaluation:
         """Give an inspected candidate its full pass, which runs the samples that it has not run yet."""

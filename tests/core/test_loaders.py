@@ -1,5 +1,6 @@
 """Loaders as people have them: each sample counts once, and is read as its own loader would read it."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -149,3 +150,21 @@ def test_an_idle_worker_may_die():
     model = Model()
     fit(model, Kill(), monitor := PastAccuracyMonitor(D.DataLoader(Items(DATA), 64, num_workers=2)))
     assert monitor.report.actual.after == pytest.approx(accuracy(model, DATA))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_only_persistent_workers_serve_a_later_estimate_and_none_a_later_full_pass(persistent):
+    others = set(multiprocessing.active_children())
+    data = Items(DATA)
+    engine = PastAccuracy(D.DataLoader(data, 100, num_workers=1, persistent_workers=persistent), method=Probe(100))
+    model = network()
+    engine.prepare(model)
+    workers = set(multiprocessing.active_children()) - others
+    engine.estimate(model)
+    assert set(multiprocessing.active_children()) - others == workers
+    assert len(workers) == persistent
+    data.transform = lambda x: -x
+    assert engine.verify(model).actual.delta < -0.3
+    del engine
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= others

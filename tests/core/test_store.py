@@ -34,7 +34,7 @@ def model():
 
 def test_a_prepared_baseline_needs_only_a_replay(model):
     opened().prepare(model)
-    assert model.evaluated == 256
+    assert model.evaluated == 128
 
 
 def test_added_data_costs_its_own_size(model):

@@ -29,7 +29,7 @@ class Loader:
     def __init__(self, past: Past, mix: bool, singles: bool) -> None:
         self.past = past
         self.singles = singles
-        self.workers = Workers(past)
+        self.workers = Workers.of(past)
         sources = past.sources.values()
         layouts = [source.layout if mix and len(sources) > 1 else source for source in sources]
         first: dict[Any, int] = {}

@@ -1,9 +1,11 @@
 """One set of worker processes for all the data sets whose loaders have some."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,9 +14,24 @@ from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from lightning_pastacc.core.data.past import Past
 
+_persistent: WeakKeyDictionary[Past, "Workers"] = WeakKeyDictionary()
+
 
 class Workers:
-    """They serve every read of one update: starting them takes longer than a probe stage."""
+    """They serve every read of one update: starting them takes longer than a probe stage.
+
+    They hold the data sets as those were when they started. So they outlast a call only if the loaders ask for that.
+    """
+
+    @classmethod
+    def of(cls, past: Past) -> "Workers":
+        """Those that an earlier call has left running, or new ones."""
+        workers = _persistent.get(past)
+        if workers is None or workers._owner != os.getpid():
+            workers = cls(past)
+        if workers._are_persistent:
+            _persistent[past] = workers
+        return workers
 
     def __init__(self, past: Past) -> None:
         self._loaders = [
@@ -24,6 +41,8 @@ class Workers:
         # A data set that was given no workers may hold a handle that cannot be sent to one.
         stand_in = {"dataset": None, "collate": default_collate, "loader": None}
         self._past = Past({name: s if s.workers else replace(s, **stand_in) for name, s in past.sources.items()})  # type: ignore[arg-type]
+        self._are_persistent = bool(self._loaders) and all(loader.persistent_workers for loader in self._loaders)
+        self._owner = os.getpid()
         self._plan: list[np.ndarray] = []
         self._pool: DataLoader | None = None
         self._batches: Any = None
@@ -41,6 +60,11 @@ class Workers:
             _remove_worker_pids(id(self._batches))
             self._batches._worker_pids_set = False
         return self._batches
+
+    def release(self) -> None:
+        """End a call."""
+        if not self._are_persistent:
+            self.close()
 
     def close(self) -> None:
         """Drop the pool, whose workers end with it."""

@@ -9,19 +9,24 @@ from lightning_pastacc.core.data.slices import Layout
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.models.placement import TF32_EPSILON
 
-REPLAY = 256  # samples in all
+REPLAY = 256  # samples in all, or down to half as many on a small past
 REPLAY_EACH = 4  # and at least this many of each data set
 KEPT = 2 * REPLAY  # results by which a model that has had no full pass is recognised
 MASKED = 5e3  # masks are usually -1e4 or lower
 INT8_EPSILON = 2**-5  # stands where a float's epsilon does, for a model that rounds its activations to int8
 
 
-def replay_positions(layout: Layout, rng: np.random.Generator) -> np.ndarray:
-    """Choose ascending positions in the layout, at random within each data set."""
+def replay_size(past: int) -> int:
+    """How many samples a replay runs, on a past of this size."""
+    return int(np.clip(past // 32, REPLAY // 2, REPLAY))
+
+
+def replay_positions(layout: Layout, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Choose about `count` ascending positions in the layout, at random within each data set."""
     chosen = []
     for name, span in layout.spans.items():
         size = layout.sizes[name]
-        share = max(REPLAY_EACH, REPLAY * size // layout.total)
+        share = max(REPLAY_EACH, count * size // layout.total)
         chosen.append(span.start + np.sort(rng.choice(size, min(size, share), replace=False)))
     return np.concatenate(chosen)
 

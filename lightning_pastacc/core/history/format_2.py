@@ -143,13 +143,19 @@ def _encode_carried(carried: Carried, put: Put) -> Json:
     def columns() -> dict[str, Any]:
         return {"margins": carried.margins, "rivals": _narrowed(carried.rivals), "ages": carried.ages}
 
-    return {"sizes": carried.layout.sizes, "results": _put_tensors(carried, columns, put)}
+    return {
+        "sizes": carried.layout.sizes,
+        "indices": _encode_indices(carried.indices, put),
+        "results": _put_tensors(carried, columns, put),
+    }
 
 
 def _decode_carried(carried: Json, get: Get) -> Carried:
+    indices = _decode_indices(carried["indices"], get)
+
     def build(tensors: dict[str, Tensor]) -> Carried:
         columns = tensors["margins"], tensors["rivals"].int(), tensors["ages"]
-        return Carried(Layout(carried["sizes"]), *(column.numpy() for column in columns))
+        return Carried(Layout(carried["sizes"]), indices, *(column.numpy() for column in columns))
 
     return get(carried["results"], build)
 

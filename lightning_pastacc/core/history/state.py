@@ -108,6 +108,7 @@ class State:
         history = self.history
         evaluated = self.evaluated
         with_gradients = {history.guide(evaluated), history.origin and history.origin.before, history.adopted}
+        with_gradients |= {update.after for update in history.updates[-1:]}
         with_carried = {*(history.origin or ()), history.adopted, *history.line[:1]}
         with_results = history.needs_results(evaluated)
         with_weights = history.needs_weights(evaluated)

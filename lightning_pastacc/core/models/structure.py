@@ -30,14 +30,15 @@ class Structure:
 
 
 def signature_of(module: nn.Module, ignored: Collection[str]) -> str:
-    """Digest each layer's class and its flags, names, factors and functions. It holds within one process.
+    """Digest each layer's class, hooks, flags, names, factors and functions. It holds within one process.
 
     Whole numbers are left out, since most of those that change are counters.
     """
     parts: list[Any] = []
     for layer in module.modules():
         settings = [(name, _setting(value)) for name, value in vars(layer).items() if name not in ignored]
-        parts.append((id(type(layer)), [setting for setting in settings if setting[1] is not None]))
+        hooks = len(layer._forward_pre_hooks), len(layer._forward_hooks)
+        parts.append((id(type(layer)), hooks, [setting for setting in settings if setting[1] is not None]))
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 

@@ -115,6 +115,10 @@ class Estimator:
         possible = Flips(strata.right.astype(float), (~strata.right).astype(float))
         return self._totals(strata.right[self.stratum], chances, possible, right=strata.members @ possible.broken)
 
+    def seen_to_break(self) -> np.ndarray:
+        """The running indices of the samples read that broke, ascending."""
+        return self.guide.indices_at(np.sort(self.positions[(self.before > 0) & (self.after <= 0)]))
+
     def expected_margins(self) -> np.ndarray:
         """The guide's margins, each moved as its stratum is thought to have. This takes time in the past's size."""
         margins = self.guide.scores.margins.copy()

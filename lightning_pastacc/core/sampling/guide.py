@@ -25,7 +25,6 @@ class Guide:
     scores: Scores
     indices: np.ndarray | None  # `None` if they are the whole past
     ages: np.ndarray | None = None  # updates since each was read, if some results are only carried over
-    measured: "Guide | None" = None  # the full pass that those started from
 
     @classmethod
     def of(cls, evaluation: Evaluation, names: Collection[str], classes: int) -> "Guide":
@@ -71,10 +70,18 @@ class Guide:
 
     @cached_property
     def beats_chance(self) -> bool:
-        return self.measured.beats_chance if self.measured else beats_chance(self.scores, self.slices.classes)
+        return beats_chance(self.scores, self.slices.classes)
 
     def indices_at(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.indices is None else self.indices[positions]
+
+    def find(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(which of some running indices it has, their positions)."""
+        if self.indices is None:
+            return indices >= 0, indices[indices >= 0]
+        positions = self.indices.searchsorted(indices).clip(max=len(self) - 1)
+        found = self.indices[positions] == indices
+        return found, positions[found]
 
     def pick(self, whole: Scores) -> Scores:
         """These samples' part of another model's scores on the whole past."""

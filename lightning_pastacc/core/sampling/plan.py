@@ -22,7 +22,13 @@ class Goal:
     """
 
     half_width: float
+    further_variance: float = 0.0  # that the interval must allow for, besides the draw's
     shared: bool = False
+
+    @property
+    def is_within_reach(self) -> bool:
+        """Whether the further variance leaves enough room for that of a draw."""
+        return self.excess(0, np.zeros(2)) < 0.8
 
     @property
     def heaviest(self) -> float:
@@ -33,7 +39,7 @@ class Goal:
         """The precision that these give, as a multiple of the goal. At most 1 meets it."""
         if self.shared:
             return max(-2 * ndtri(TAIL) * np.sqrt(variance) / self.half_width, heaviest.max() / self.heaviest)
-        return float(reach_of(variance, heaviest, TAIL).mean() / self.half_width)
+        return float(reach_of(variance + self.further_variance, heaviest, TAIL).mean() / self.half_width)
 
 
 @dataclass(frozen=True, eq=False)
