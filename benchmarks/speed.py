@@ -19,7 +19,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from matplotlib.figure import Figure
 from torch.utils.data import DataLoader, Subset
 
-from benchmarks.shifted import BATCH, MODELS, deployed, past, update
+from benchmarks.shifted import BATCH, deployed, past, update
 from benchmarks.timing import Stopwatch, full_test, timed
 from lightning_pastacc import PastAccuracy, PastAccuracyMonitor, Probe
 from lightning_pastacc.experiments.cli import quiet_lightning
@@ -71,17 +71,21 @@ def with_history(name, method, loader, folder):
 
 
 def interfaces(sizes):
-    for name in MODELS:
+    for name in ("mlp", "cnn"):
         with tempfile.TemporaryDirectory() as folder:
             weights_only = {m: with_history(name, m, past(500), f"{folder}/{m}") for m in ("boundary", "gradsum")}
-            for on_disk, size in ((on_disk, size) for on_disk in (False, True) for size in sizes):
+            for on_disk, size in [*((False, size) for size in sizes), (True, sizes[-1])]:
                 loader, new = past(size, on_disk), update(deployed(name), 1)
                 row = {"model": name, "past": "disk" if on_disk else "memory", "samples": size}
                 row["test"] = full_test(new, loader, 3 if size < 500_000 else 1)
                 row["subsample"] = time_subsample(new, loader, 2000)
-                monitor = PastAccuracyMonitor(loader, verify_every=0)
+                own = f"{folder}/probe {size} {on_disk}"
+                monitor = PastAccuracyMonitor(loader, verify_every=0, dirpath=own)
                 row["probe"] = median(watched(name, monitor, seed).wait for seed in range(REPEATS))
                 row["engine"] = timed(lambda: monitor.engine.estimate(new), REPEATS)  # noqa: B023
+                if on_disk:
+                    engine = PastAccuracy(past(size, on_disk, persistent_workers=True), dirpath=own)
+                    row["engine, persistent workers"] = timed(lambda: engine.estimate(new), REPEATS)  # noqa: B023
                 monitor.verify_every = 1
                 row["all work"] = watched(name, monitor, 1).work
                 for method in () if on_disk else weights_only:

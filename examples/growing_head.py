@@ -80,7 +80,7 @@ if known == len(labels):
     parser.exit(1, "The model knows every intent. Start again with a new folder.\n")
 starts = range(0, known + NEW, NEW)
 past = {f"intents {k} to {k + NEW - 1}": loader(test[test.label.between(k, k + NEW - 1)]) for k in starts}
-monitor = PastAccuracyMonitor(past, method=Probe(budget=400, draws=100), gate=Gate(max_drop=0.1), dirpath=args.dirpath)
+monitor = PastAccuracyMonitor(past, method=Probe(budget=400), gate=Gate(max_drop=0.1), dirpath=args.dirpath)
 
 rehearsed = train[train.label < known].groupby("label").head(args.rehearse)
 new = train[train.label.between(known, known + NEW - 1)].groupby("label").head(40)

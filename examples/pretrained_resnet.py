@@ -46,7 +46,7 @@ fit(images(range(12_800)))
 
 model.lr = 1e-4
 gate = Gate(max_drop=0.03, rollback=True)
-monitor = PastAccuracyMonitor({"upright": images(range(6000), train=False)}, method=Probe(1000, draws=500), gate=gate)
+monitor = PastAccuracyMonitor({"upright": images(range(6000), train=False)}, method=Probe(1000), gate=gate)
 for week, degrees in enumerate((3, 6, 60), 1):
     fit(images(range(20_000 + 640 * week, 20_640 + 640 * week), degrees), monitor)
     print(f"\nTurned by {degrees} degrees\n{monitor.report}\n")

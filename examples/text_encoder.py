@@ -46,6 +46,6 @@ model, settings = Intents(len(intents)), {"max_epochs": 1, "devices": 1, "enable
 L.Trainer(**settings).fit(model, loader(train[:9000], shuffle=True))
 
 model.lr = 5e-5
-monitor = PastAccuracyMonitor(loader(test), method=Probe(budget=800, draws=300))
+monitor = PastAccuracyMonitor(loader(test), method=Probe(budget=800))
 L.Trainer(**settings, callbacks=[monitor]).fit(model, loader(train[9000:], shuffle=True))
 print(monitor.report)

@@ -13,7 +13,7 @@ from lightning_pastacc.core.history import store
 from lightning_pastacc.reporting.page import render
 from lightning_pastacc.reporting.runs import find_runs
 from tests.kit import ROOT, Model, accuracy, baseline, blobs, fit, network, same, updated, weights
-from tests.stored.write import BAD, FOLDERS, GATE, GOOD, PAST
+from tests.stored.write import BAD, FOLDERS, GATE, GOOD, PAST, TOLERANCE, with_frozen_body
 
 STORED = ROOT / "tests/stored"
 FORMATS = pytest.mark.parametrize("format", range(1, store.FORMAT + 1))
@@ -83,6 +83,19 @@ def test_the_third_update_gets_its_pass(format):
     assert (monitor.report.verdict, monitor.report.cumulative_updates) == ("adopt", (1, 2, 3))
     truth = on_the_past(model) - on_the_past(network(norm=True))
     assert monitor.report.cumulative.delta == pytest.approx(truth, abs=1e-6)
+
+
+@pytest.mark.parametrize("format", range(2, store.FORMAT + 1))
+def test_updates_with_a_tolerance_go_on(format):
+    shutil.copytree(STORED / f"format_{format}/tolerance", "state")
+    model = with_frozen_body()
+    model.load_state_dict(load_file("state/model.safetensors"))
+    before = on_the_past(model)
+    monitor = PastAccuracyMonitor(PAST, dirpath="state", **TOLERANCE)
+    fit(model, monitor, data=BAD)
+    assert monitor.report.estimated.delta == pytest.approx(on_the_past(model) - before, abs=0.002)
+    assert model.evaluated <= monitor.report.samples + 2 * 128 + 10 <= 1000 + 2 * 128 + 10  # no more than replays
+    assert (monitor.report.update, len(monitor.report.ef)) == (3, 4)
 
 
 @FORMATS

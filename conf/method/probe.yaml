@@ -1,2 +1,3 @@
 _target_: lightning_pastacc.Probe
 budget: ${budget}
+tolerance: null

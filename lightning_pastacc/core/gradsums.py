@@ -46,7 +46,7 @@ def _take(versions: Versions, id: str, guide: Guide, parameters: Collection[str]
     evaluator = versions.evaluator
     process = versions.process
     evaluator.use(evaluator.live)
-    scope = versions.scope(version.evaluation.kind, len(version.evaluation))
+    scope = versions.passes.scope(version.evaluation.kind, len(version.evaluation))
     if not scope.whole:
         parameters = set(parameters) & set(scope.head.names if scope.head else ())
     old = version.gradients
@@ -104,7 +104,7 @@ def _over_last_layer(
     indices = guide.indices_at(draw.positions)
     if not are_noted:
         run = replace(run, evaluation=None, features=[])
-    scores = versions.read(run, indices, "GradSum", head)
+    scores = versions.passes.read(run, indices, "GradSum", head)
     versions.evaluator.require_same(guide.scores[draw.positions], scores, indices)
     multipliers = draw.multipliers / head.share(total)
     gradients = old.with_samples(run.weights, scores, Features.pick(run.features, indices), multipliers)

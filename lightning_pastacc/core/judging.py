@@ -75,13 +75,13 @@ class Judge:
             decide = partial(self._decide, comparison.reference)
             return Finding(*comparison.probe(guide, shifts, budget, rng, decide))
 
-        passes = self.versions.passes
+        passes = self.versions.passes.count
         self.candidate.accuracy = None
         findings = self._find(probe)
         if probabilities != self.versions.inspect(self.candidate, self.origin).probabilities:
             findings = self._find(probe)  # its outputs have turned out to be logits
         own = findings[self.origin.before].outcome
-        samples = self.versions.passes - passes
+        samples = self.versions.passes.count - passes
         report = replace(report, estimated=own.totals.change() if own else None, samples=samples)
         return _with_effect(self._concluded(report, findings), next(iter(effects), None))
 

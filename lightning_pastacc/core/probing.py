@@ -68,7 +68,7 @@ class Probing:
     def read(self, guide: Guide, positions: np.ndarray) -> Scores:
         """The candidate's results on some of a guide's samples."""
         indices = guide.indices_at(positions)
-        scores = self.versions.read(self.candidate, indices, "Past: probe")
+        scores = self.versions.passes.read(self.candidate, indices, "Past: probe")
         self.versions.evaluator.require_same(guide.scores[positions], scores, indices)
         return scores
 

@@ -12,15 +12,14 @@ from lightning_pastacc.core.evaluation.backward import NotDifferentiable
 from lightning_pastacc.core.evaluation.checks import checked_outputs, output_kind
 from lightning_pastacc.core.evaluation.evaluation import Evaluation
 from lightning_pastacc.core.evaluation.evaluator import Evaluator
-from lightning_pastacc.core.evaluation.features import Head, Tap
 from lightning_pastacc.core.evaluation.outputs import OutputKind
-from lightning_pastacc.core.evaluation.replay import INT8_EPSILON, REPLAY, replay_positions, replay_size, same_verdicts
+from lightning_pastacc.core.evaluation.replay import REPLAY, replay_positions, replay_size, same_verdicts
 from lightning_pastacc.core.evaluation.revision import revised, shrunk, through_another_pipeline
 from lightning_pastacc.core.evaluation.scores import Scores
 from lightning_pastacc.core.history.state import State, Version
 from lightning_pastacc.core.methods.accumulating import Accumulation
-from lightning_pastacc.core.methods.scope import Scope, affordable
 from lightning_pastacc.core.models.weights import Weights
+from lightning_pastacc.core.passes import Passes
 from lightning_pastacc.core.process import DRAWING, REPLAYING, Process
 from lightning_pastacc.core.sampling.guide import Guide
 
@@ -37,7 +36,7 @@ class Versions:
         self.update = state.updates + 1
         self.guide = state.history.guide(state.evaluated)
         self.signature = self.model.signature()
-        self.passes = 0  # forward passes for results, in this step
+        self.passes = Passes(evaluator, process.method)
         self._runs: dict[str, Candidate] = {}
         self._replays: dict[tuple[str, Weights], bool] = {}
 
@@ -104,7 +103,7 @@ class Versions:
             self.evaluator.use(version.weights)
             for name in self.layout.names_of(gaps):
                 checked_outputs(self.evaluator.reader, name)
-            scores = self.read(self.run_of(id), gaps, "Past: new data")
+            scores = self.passes.read(self.run_of(id), gaps, "Past: new data")
             self.known[id] = replace(version, evaluation=version.evaluation.with_results(gaps, scores))
 
     # Telling models apart
@@ -204,17 +203,11 @@ class Versions:
                 candidate.kind = output_kind(self.evaluator.reader, names or list(self.layout.sizes)[:1])
         return candidate.kind
 
-    def read(self, candidate: Candidate, indices: np.ndarray, title: str = "", head: Head | None = None) -> Scores:
-        """An inspected candidate's results on some samples. It runs only those that it has not run yet."""
-        while len(missing := indices if candidate.evaluation is None else candidate.evaluation.lacking(indices)):
-            self._run(candidate, missing, title, head)
-        return Scores.zeros(0) if candidate.evaluation is None else candidate.evaluation.scores_at(indices)
-
     def results(self, id: str, indices: np.ndarray, title: str) -> Scores:
         """The results of a known model that stands in: those that are stored, and the rest by running it."""
         stored = self[id].evaluation
         if len(missing := stored.lacking(indices)):
-            stored = stored.with_results(missing, self.read(self.run_of(id), missing, title))
+            stored = stored.with_results(missing, self.passes.read(self.run_of(id), missing, title))
         return stored.scores_at(indices)
 
     def run_of(self, id: str) -> Candidate:
@@ -228,72 +221,47 @@ class Versions:
     def recall(self, candidate: Candidate) -> None:
         """Give an inspected candidate what the last estimate has read, if model and samples are seen to be the same."""
         last = self.process.last_probed
-        if last is None or last.evaluation is None or candidate.evaluation is not None:
+        if candidate.evaluation is not None or self.model.ranks.any(not self._may_be(candidate, last)):
             return
+        assert last
         results = last.evaluation
-        seems_same = last.signature == self.signature and last.weights.same_as(candidate.weights)
-        if self.model.ranks.any(not (seems_same and self.signature and last.kind == candidate.kind)):
-            return
-        if results.layout != self.layout or len(results) <= 2 * REPLAY:
-            return
+        assert results
         digests = self.evaluator.reader.digests(results.indices_at(np.arange(len(results))))
         same_samples = np.array_equal(digests, results.scores.digests) and (digests != UNKNOWN).all()
         if not self.model.ranks.any(not same_samples) and self._gives(candidate.weights, results):
             candidate.evaluation = replace(results, full=False)
             candidate.features = list(last.features)
 
+    def _may_be(self, candidate: Candidate, earlier: Candidate | None) -> bool:
+        """Whether nothing that can be seen tells the two apart, and the earlier has results that are worth a replay."""
+        if earlier is None or earlier.evaluation is None or self.signature is None:
+            return False
+        return (
+            earlier.signature == self.signature
+            and earlier.kind == candidate.kind
+            and earlier.weights.same_as(candidate.weights)
+            and earlier.evaluation.layout == self.layout
+            and len(earlier.evaluation) > 2 * REPLAY
+        )
+
     def sample(self, candidate: Candidate) -> None:
         """See that an inspected candidate has enough results for a replay, on every data set."""
         known = candidate.evaluation
         if known is None or not (known.full or (len(known) >= REPLAY and all(known.parts.sizes.values()))):
-            self.read(candidate, replay_positions(self.layout, REPLAY, self.rng(REPLAYING)))
+            self.passes.read(candidate, replay_positions(self.layout, REPLAY, self.rng(REPLAYING)))
 
     def evaluate(self, candidate: Candidate) -> Evaluation:
         """Give an inspected candidate its full pass, which runs the samples that it has not run yet."""
         assert candidate.kind
         if not candidate.evaluated:
-            if candidate.kind.epsilon == INT8_EPSILON:  # its results depend on the batch, so the loader's must be used
-                candidate.forget()
             self._pass_with_gradients(candidate)
-            while candidate.evaluation is None or candidate.evaluation.has_gaps:
-                gaps = self.layout.indices() if candidate.evaluation is None else candidate.evaluation.gaps()
-                self._run(candidate, gaps, "Past: full pass")
-            candidate.evaluation = replace(candidate.evaluation, full=True)
-            self._follow_full_pass(candidate.evaluation.scores)
+            scores = self.passes.read_all(candidate)
+            if self.guide:
+                scores = scores.sharing(self[self.guide].evaluation.scores)
+            candidate.evaluation = Evaluation(candidate.kind, self.layout, scores, indices=None, full=True)
+            self._follow_full_pass(scores)
         assert candidate.evaluation is not None
         return candidate.evaluation
-
-    def scope(self, kind: OutputKind, samples: int) -> Scope:
-        """What GradSum covers for a model with the live one's layers, which has run on so many samples."""
-        trainable = self.evaluator.trainable
-        shapes = self.evaluator.live.tensors
-        trained = {name: shapes[name].numel() for name in trainable}
-        parameters = sum(tensor.numel() for tensor in shapes.values())
-        head = Head.of(self.model, trainable, kind.classes)
-        return self.process.method.scope(affordable(trained, parameters, kind.classes, samples, head))
-
-    def _run(self, candidate: Candidate, indices: np.ndarray, title: str, head: Head | None = None) -> None:
-        """Add results to a candidate, with the features of this `head` or of that which its GradSum will cover."""
-        assert candidate.kind
-        self.evaluator.use(candidate.weights)
-        head = head or self.scope(candidate.kind, self.layout.total).head
-        tap = Tap(head, indices, self.layout.total) if head else None
-        scores = self.evaluator.read(candidate.weights, candidate.kind, indices, title, tap)
-        self.passes += len(indices)
-        if tap:
-            candidate.features.append(tap.features(self.model))
-        self._keep(candidate, indices, scores)
-
-    def _keep(self, candidate: Candidate, indices: np.ndarray, scores: Scores) -> None:
-        """Add results, unless what were taken for probabilities have turned out to be logits. Then all are dropped."""
-        assert candidate.kind
-        was = candidate.kind
-        candidate.kind = self.evaluator.reader.as_last_seen(was)
-        if candidate.kind.probabilities != was.probabilities:
-            candidate.forget()
-        else:
-            so_far = candidate.evaluation or Evaluation.empty(was, self.layout)
-            candidate.evaluation = replace(so_far, kind=candidate.kind).with_results(indices, scores)
 
     def _pass_with_gradients(self, candidate: Candidate) -> None:
         """The paper's GradSum runs every sample, so it can be the full pass, if the labels are known beforehand."""
@@ -311,7 +279,7 @@ class Versions:
             gradients, _, scores = accumulation.extend(None, 0, self.rng(DRAWING))
             candidate.forget()
             candidate.gradients = gradients if np.array_equal(scores.labels, guide.scores.labels) else None
-            self._keep(candidate, self.layout.indices(), scores)
+            self.passes.keep(candidate, self.layout.indices(), scores)
 
     def add(self, id: str, candidate: Candidate) -> None:
         """Keep a candidate that has just been run, as a new model or with more results for a known one."""

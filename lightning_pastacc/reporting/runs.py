@@ -37,7 +37,8 @@ class Run:
     @property
     def flipped(self) -> float:
         """The share of the past that an update broke or fixed, on average."""
-        shares = [(r.change.broken or 0) + (r.change.fixed or 0) for r in self.reports if r.change]
+        changes = [report.change for report in self.reports if report.change]
+        shares = [c.broken + c.fixed for c in changes if c.broken is not None and c.fixed is not None]
         return mean(shares) if shares else math.nan
 
     @property

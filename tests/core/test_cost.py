@@ -99,6 +99,15 @@ def test_but_not_if_anything_has_changed_since(change, monkeypatch):
     assert report.actual.after == pytest.approx(accuracy(model, past), abs=1e-3 if change == "hook" else 1e-6)
 
 
+def test_a_full_pass_in_several_stretches(monkeypatch):
+    monkeypatch.setattr("lightning_pastacc.core.passes.STRETCH", 700)
+    engine, model, past, old = estimated()
+    report = engine.verify(model)
+    assert model.log.runs.total() == 2000 + 128
+    assert (report.actual.before, report.actual.after) == pytest.approx((accuracy(old, past), accuracy(model, past)))
+    assert engine.estimate(step(model, NEW)).ef
+
+
 def test_wide_outputs_are_scored_batch_by_batch(monkeypatch):
     scored = []
     scores_of = reader.scores_of

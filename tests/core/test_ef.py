@@ -63,15 +63,17 @@ def margins(model, data, rivals=None):
     return (scores.gather(1, labels) - scores.gather(1, rivals))[:, 0], rivals
 
 
-def test_boundary_ef_is_the_change_of_a_smoothed_accuracy():
+def test_boundary_ef_is_the_change_of_a_smoothed_accuracy(monkeypatch):
     old, data = network().double(), double(blobs(2000))
     new = updated(old, steps=1, lr=1e-5)
     before, rivals = margins(old, data)
     smooth = [torch.special.ndtr(m / before.abs().quantile(0.1)) for m in (before, margins(new, data, rivals)[0])]
     truth = {k: (smooth[1] - smooth[0])[data.tensors[1] == k].mean().item() for k in range(4)}
     assert ef_of(old, new, data, "boundary") == pytest.approx(truth, rel=0.01)
-    capped = [ef_of(old, new, data, Boundary(draws=200))[k] for k in truth]
-    assert np.linalg.norm(np.subtract(capped, list(truth.values()))) < 0.3 * np.linalg.norm(list(truth.values()))
+    for most_near in (2000, 400):
+        monkeypatch.setattr("lightning_pastacc.core.methods.method.MAX_NEAR", most_near)
+        capped = [ef_of(old, new, data, Boundary(draws=200))[k] for k in truth]
+        assert np.linalg.norm(np.subtract(capped, list(truth.values()))) < 0.3 * np.linalg.norm(list(truth.values()))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -1,4 +1,5 @@
 from statistics import NormalDist
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from benchmarks.coverage import estimates
 from benchmarks.synthetic import Blend, hard_cases, noise, nudged, past_of, trained
 from lightning_pastacc import PastAccuracy, Probe
 from lightning_pastacc.core.data.slices import Layout, Slices
+from lightning_pastacc.core.sampling import strata
 from lightning_pastacc.core.sampling.design import allocate, skipping, systematic
 from lightning_pastacc.core.sampling.totals import Totals
 from tests.kit import accuracy, blobs, network, updated
@@ -120,6 +122,15 @@ def test_each_sample_is_drawn_with_its_probability():
 def test_skipping_counts_the_untaken(taken):
     free = [i for i in range(50) if i not in taken]
     assert skipping(np.array(sorted(taken), int), np.arange(len(free))).tolist() == free
+
+
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=60), st.integers(1, 70))
+def test_samples_are_grouped_by_stratum_piece_by_piece(ids, chunk):
+    ids = np.array(ids)
+    with patch.object(strata, "CHUNK", chunk):
+        order = strata._grouped(ids, strata._counts(ids, 7))
+    assert sorted(order) == list(range(len(ids)))
+    assert ids[order].tolist() == sorted(ids)
 
 
 def test_a_draw_that_saw_nothing_gets_wilsons_bound():

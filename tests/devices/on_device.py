@@ -47,6 +47,16 @@ def test_the_change_is_the_cpus_and_training_is_unchanged(method, float64, monke
         monitor.add_past(blobs(50, seed + 5))
 
 
+def test_the_last_layers_ef_is_the_cpus():
+    reports = []
+    for settings in ({}, on_sim()):
+        monitor = PastAccuracyMonitor(blobs(3000, classes=30))
+        fit(Model(network(classes=30)), monitor, **settings)
+        reports.append(monitor.report)
+    assert [report.ef_scope for report in reports] == ["last layer"] * 2
+    assert reports[1].ef == pytest.approx(reports[0].ef, rel=0.01)
+
+
 @pytest.mark.parametrize("precision", [None, "bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("verbs", ["same monitor", "new monitor", "engine"])
 def test_the_verbs_run_as_the_fit_did_and_put_the_model_back(precision, verbs):

@@ -112,7 +112,7 @@ def test_rounding_neither_refuses_a_model_nor_voids_its_evaluation():
         engine.prepare(model)
         model.evaluated = 0
         engine.prepare(model)
-        assert model.evaluated == 2 * 256  # a replay, and its noise
+        assert model.evaluated == 2 * 128  # a replay, and its noise
         model.net[0][2].register_forward_hook(lambda _, __, logits: logits + 0.3 * torch.eye(4)[0])
         engine.prepare(model)
         assert model.evaluated > 1000

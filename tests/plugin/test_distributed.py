@@ -49,7 +49,7 @@ def test_the_parent_has_the_report_after_ddp_spawn(dirpath):
     assert (monitor.report.actual.before, monitor.report.actual.after) == pytest.approx((before, accuracy(model, past)))
     model.evaluated = 0
     monitor.prepare(model)
-    assert model.evaluated == 256
+    assert model.evaluated == 128
 
 
 @pytest.mark.gpu

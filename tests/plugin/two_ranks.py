@@ -97,6 +97,18 @@ def sketches(strategy):
     assert monitor.report.ef == pytest.approx(dense, abs=0.3 * max(map(abs, dense.values())))
 
 
+def shares_the_last_layers_features_and_a_tolerance(strategy):
+    past = blobs(3001)
+    with patch("lightning_pastacc.core.methods.scope.MAX_VALUES", 0):
+        monitor = PastAccuracyMonitor(past, method=Probe(100, tolerance=0.002), verify_every=0)
+        first = of_rank_zero(train(strategy, monitor))
+        expected = alone(Model(network(norm=True)), first, past, Probe(100))
+        assert (monitor.report.ef_scope, monitor.report.ef) == ("last layer", pytest.approx(expected.ef, rel=0.01))
+        second = of_rank_zero(train(strategy, monitor, start=first))
+    assert on_both(monitor.report.estimated) == [monitor.report.estimated] * 2
+    assert monitor.report.estimated.delta == pytest.approx(accuracy(second, past) - accuracy(first, past), abs=0.004)
+
+
 def leaves_training_unchanged(strategy):
     monitor = PastAccuracyMonitor(ODD, method=Probe(100), every_n_train_steps=1, verify_every=0)
     monitor.prepare(Model(network(seed=3, norm=True)))  # an older baseline, so that weights get swapped
@@ -166,6 +178,7 @@ CASES = [
     names_the_cause_of_a_refusal,
     matches_one_process,
     sketches,
+    shares_the_last_layers_features_and_a_tolerance,
     leaves_training_unchanged,
     rolls_back,
     shares_state_with_one_process,

@@ -34,6 +34,13 @@ FOLDERS = {
     "every_third": ({"method": PROBE, "gate": GATE, "verify_every": 3}, [GOOD, GOOD]),
     "never_adopted": ({"method": PROBE, "gate": GATE}, [GOOD, BAD, BAD]),
 }
+TOLERANCE = {"method": Probe(300, tolerance=0.002), "verify_every": 0}  # from format 2 on
+
+
+def with_frozen_body():
+    model = Model(network())
+    model.net[0].requires_grad_(False)
+    return model
 
 
 class Interrupt(pl.Callback):
@@ -50,6 +57,11 @@ def write(root):
             fit(model, monitor, data=data)
         (root / name / "reports.json").write_text(json.dumps([report.to_dict() for report in monitor.history]))
         save_file(model.state_dict(), root / name / "model.safetensors")
+
+    model = with_frozen_body()
+    for _ in range(2):
+        fit(model, PastAccuracyMonitor(PAST, dirpath=root / "tolerance", **TOLERANCE), data=GOOD)
+    save_file(model.state_dict(), root / "tolerance/model.safetensors")
 
     monitor = PastAccuracyMonitor(PAST, dirpath=root / "interrupted", gate=GATE)
     saver = ModelCheckpoint(root / "interrupted", "epoch")

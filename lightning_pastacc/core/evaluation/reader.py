@@ -149,7 +149,5 @@ class Collector:
             self.beyond_unit |= self.kind.probabilities and bool(((joined < 0) | (joined > 1)).any())
             logits = as_logits(joined, self.kind.probabilities)
             part = scores_of(logits, as_labels(torch.cat(targets).cpu()), np.concatenate(digests))
-            where = np.concatenate(positions)
-            for column, values in zip(self.scores.columns, part.columns):
-                column[where] = values
+            self.scores.put(np.concatenate(positions), part)
             self.pending.clear()

@@ -1,7 +1,7 @@
 """What is kept of one model's outputs for each sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,16 @@ class Scores:
         """For each position, whether both were taken on the same input and label, as far as their digests tell."""
         unknown = (self.digests == UNKNOWN) | (other.digests == UNKNOWN)
         return (self.labels == other.labels) & (unknown | (self.digests == other.digests))
+
+    def put(self, positions: np.ndarray, part: "Scores") -> None:
+        """Fill in some of these scores while they are being made."""
+        for column, values in zip(self.columns, part.columns):
+            column[positions] = values
+
+    def sharing(self, other: "Scores") -> "Scores":
+        """The same scores, holding the other's labels and digests if those are equal."""
+        same = np.array_equal(self.labels, other.labels) and np.array_equal(self.digests, other.digests)
+        return replace(self, labels=other.labels, digests=other.digests) if same else self
 
     def __len__(self) -> int:
         return len(self.labels)

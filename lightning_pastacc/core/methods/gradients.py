@@ -94,5 +94,5 @@ class Accumulator:
 
     def flush(self) -> None:
         if self.label is not None:
-            self.into.rows[self.into.labels.searchsorted(self.label)] += self.row.cpu()
+            self.into.rows[self.into.labels.searchsorted(self.label)] += self.row.to(self.into.rows.dtype).cpu()
             self.row.zero_()

@@ -19,6 +19,7 @@ from lightning_pastacc.core.sampling.guide import Guide
 
 BUDGET = 2000
 MAX_BYTES = 10**9
+MAX_NEAR = 2**18  # samples near the boundary that a draw chooses among; more are first thinned at random
 DRAW_BATCH = 64  # a batch size that fits for testing may not fit for a backward pass
 
 Calibrations = dict[str, Calibration]  # by method
@@ -87,13 +88,15 @@ class Method:
         near = among[np.abs(scores.margins[among]) <= 3.5 * bandwidth]
         if not len(near):
             return Draw(near, np.empty(0), DRAW_BATCH)
+        kept = min(1.0, MAX_NEAR / len(near))
+        near = near[rng.random(len(near), np.float32) < kept] if kept < 1 else near
         near = near[scores.labels[near].argsort(kind="stable")]  # so that each class gets its fair share
         density = np.exp(-0.5 * (scores.margins[near].astype(float) / bandwidth) ** 2)
         ones = np.ones(len(near), np.int64)
         probabilities = allocate(density, ones, draws)
         drawn = systematic(probabilities, ones, rng)[0]
         drawn = drawn[near[drawn].argsort()]
-        multipliers = density[drawn] / probabilities[drawn] / (bandwidth * np.sqrt(2 * np.pi))
+        multipliers = density[drawn] / probabilities[drawn] / kept / (bandwidth * np.sqrt(2 * np.pi))
         return Draw(near[drawn], multipliers, DRAW_BATCH)
 
     # Learning from earlier updates

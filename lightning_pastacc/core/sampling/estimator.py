@@ -11,9 +11,11 @@ from lightning_pastacc.core.sampling.plan import Goal, Plan
 from lightning_pastacc.core.sampling.totals import SIDES, Totals
 from lightning_pastacc.core.sampling.working_model import Flips, Movement, flip_chances
 
-PILOT = 0.15  # of the budget
+PILOT = 0.1  # of the budget
 MAX_PILOT = 1000
-LEAD = 3.0  # a random subsample's error over ours, which is not given up for a narrower interval
+# A random subsample's error over ours, which is not given up for a narrower interval. Ours is overstated by a sixth.
+LEAD = 2.6
+PAIRED_LEAD = 1.5
 # The least shares of a stage that are spread evenly, whatever the working model says:
 EVEN = 0.3  # over all the samples
 EVEN_CLASSES = 0.1  # over the classes
@@ -70,7 +72,7 @@ class Estimator:
 
     def start(self, budget: int) -> None:
         """Read a pilot near the boundary, to learn how margins moved, and then the main draw."""
-        pilot = int(np.clip(PILOT * budget, 2, MAX_PILOT))
+        pilot = int(np.clip(PILOT * budget, 3, MAX_PILOT))
         self._draw(allocate(1 / (self.strata.nearer + 0.01), self.strata.size * self.passes, pilot))
         self._stage(budget - self.spent - 2 * self.paired, EVEN)  # rounding can add two passes to a paired draw
 
@@ -160,7 +162,8 @@ class Estimator:
         chances = flip_chances(self.strata, self.update, self.drift)
         flips = self.strata.size @ (chances.broken + chances.fixed)
         if_even = flips * (len(self.guide) / (self.spent + budget) - 1)  # the variance of a random subsample
-        self._draw(plan.for_budget(budget, self._floor(budget, even), if_even / LEAD**2))
+        lead = PAIRED_LEAD if self.paired else LEAD
+        self._draw(plan.for_budget(budget, self._floor(budget, even), if_even / lead**2))
 
     def _plan(self) -> Plan:
         """Fit the working model to what has been read, for the next draw."""

@@ -61,7 +61,7 @@ class Strata:
             ids[start : start + CHUNK] = group * width + band
             total += np.bincount(ids[start : start + CHUNK], part.margins, len(total))
 
-        counts = (np.bincount(ids[span], minlength=len(total)) for span in slices.datasets.spans.values())
+        counts = (_counts(ids[span], len(total)) for span in slices.datasets.spans.values())
         by_dataset = sparse.vstack([sparse.csr_array(count[None]) for count in counts])
         size = np.asarray(by_dataset.sum(0)).ravel()
         used = np.flatnonzero(size)
@@ -74,10 +74,30 @@ class Strata:
         )
         nearer = np.concatenate([ranks[::-1], ranks])[band] / len(scores)
 
-        order = np.arange(len(scores), dtype=np.min_scalar_type(len(scores)))
-        np.random.default_rng(0).shuffle(order)  # a systematic draw must not resonate with a period in the data
-        order = order[ids[order].argsort(kind="stable")]
+        order = _grouped(ids, size)
         return cls(slices, order, size[used], label, rival, pair, age, total[used] / size[used], nearer, members)
+
+
+def _counts(ids: np.ndarray, levels: int) -> np.ndarray:
+    parts = (np.bincount(ids[start : start + CHUNK], minlength=levels) for start in range(0, len(ids), CHUNK))
+    return sum(parts, np.zeros(levels, np.int64))
+
+
+def _grouped(ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The positions in the order of their ids, by a counting sort. `sizes` counts each id.
+
+    They are shuffled first, since a systematic draw must not resonate with a period in the data.
+    """
+    shuffled = np.arange(len(ids), dtype=np.min_scalar_type(len(ids)))
+    np.random.default_rng(0).shuffle(shuffled)
+    order = np.empty_like(shuffled)
+    free = sizes.cumsum() - sizes  # each id's next place
+    for part in np.split(shuffled, range(CHUNK, len(ids), CHUNK)):
+        part = part[ids[part].argsort(kind="stable")]
+        counts = np.bincount(ids[part], minlength=len(sizes))
+        order[np.arange(len(part)) + (free - counts.cumsum() + counts).repeat(counts)] = part
+        free += counts
+    return order
 
 
 def _pair_keys(scores: Scores, classes: int) -> np.ndarray:
