@@ -25,12 +25,14 @@ VERIFY_EVERY = st.sampled_from([1, 0, 2, 3])
 PLACE = st.integers(0, 20)
 EARLIER = st.none() | PLACE  # `None` is the model at hand
 TROUBLE = st.sampled_from([None] * 4 + ["read", "write"])  # and after how many that succeed:
+# With a backward pass; with enough results for `verify` to go on from; in a focus; by accuracies.
+METHOD = st.sampled_from([Probe(240, draws=30), Probe(600), Probe(70), Probe(240, tolerance=0.002)])
 WHEN = st.integers(0, 40)
 
 
 class Operator(RuleBasedStateMachine):
-    @initialize(verify_every=VERIFY_EVERY, rollback=st.booleans(), prepared=st.booleans())
-    def deploy(self, verify_every, rollback, prepared):
+    @initialize(method=METHOD, verify_every=VERIFY_EVERY, rollback=st.booleans(), prepared=st.booleans())
+    def deploy(self, method, verify_every, rollback, prepared):
         self.scratch = TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         self.world = World()
@@ -39,7 +41,7 @@ class Operator(RuleBasedStateMachine):
         self.models = [deepcopy(self.model)]
         self.adoptions = [self.seen()]
         self.origins = []
-        self.reopen(verify_every, rollback)
+        self.reopen(method, verify_every, rollback)
         self.monitor.prepare(self.model) if prepared else self.fit(0.01, False, None, None, 0)
 
     def teardown(self):
@@ -48,10 +50,10 @@ class Operator(RuleBasedStateMachine):
 
     # The operator's moves
 
-    @rule(verify_every=VERIFY_EVERY, rollback=st.booleans())
-    def reopen(self, verify_every, rollback):
+    @rule(method=METHOD, verify_every=VERIFY_EVERY, rollback=st.booleans())
+    def reopen(self, method, verify_every, rollback):
         gate = Gate(LIMIT, confidence=0.999, rollback=rollback)  # so that no estimate is wrong by chance
-        settings = {"method": Probe(240, draws=30), "gate": gate, "verify_every": verify_every}
+        settings = {"method": method, "gate": gate, "verify_every": verify_every}
         self.monitor = PastAccuracyMonitor(self.past, dirpath=self.folder, **settings)
 
     @rule(
