@@ -30,6 +30,7 @@ SETTINGS = {
     "tolerance 0.05 points": (Probe(tolerance=TOLERANCE), 0, None),
     "tolerance 0.2 points": (Probe(tolerance=0.002), 0, None),
     "tolerance 0.5 points": (Probe(tolerance=0.005), 0, None),
+    "budget 2,000": (Probe(), 0, None),
     "budget 8,000": (Probe(8000), 0, None),
     "verify_every=50": (Probe(), 50, None),
     "verify_every=10": (Probe(), 10, 50),
