@@ -66,7 +66,8 @@ class Tap:
         self.wanted = head.has_room_for(indices, total)
         self.positions = np.flatnonzero(self.wanted)
         self.indices = indices[self.positions]
-        self.noted: list[tuple[np.ndarray, Tensor]] = []
+        # One block, since small pieces that outlive their batches keep the allocator from reusing the batches' memory.
+        self.values = torch.zeros(len(self.indices), head.layer.in_features, dtype=torch.bfloat16)
         self.latest: tuple[Tensor, Tensor] | None = None
 
     @contextmanager
@@ -88,14 +89,12 @@ class Tap:
         # A language model scores every token, and returns one token's scores.
         token = (outputs - logits[:, None].to(outputs)).abs().sum(2).argmin(1)
         chosen = torch.from_numpy(rows).to(inputs.device)
-        self.noted.append((positions[rows], inputs[chosen, token[chosen]].bfloat16()))
+        places = torch.from_numpy(self.positions.searchsorted(positions[rows])).to(inputs.device)
+        self.values = self.values.to(inputs.device)
+        self.values[places] = inputs[chosen, token[chosen]].bfloat16()
 
     def features(self, model: Model) -> Features:
         """Put all ranks' notes together."""
-        values = torch.zeros(len(self.indices), self.head.layer.in_features, dtype=torch.bfloat16)
-        if self.noted:
-            positions, parts = zip(*self.noted)
-            self.noted = []
-            values[self.positions.searchsorted(np.concatenate(positions))] = torch.cat(parts).cpu()
+        values = self.values.cpu()
         model.ranks.sum(values)
         return Features(self.indices, values)
