@@ -1,5 +1,6 @@
 """What an update costs, counted in forward passes, copies and bytes."""
 
+import gc
 from collections import Counter
 from copy import deepcopy
 from pathlib import Path
@@ -116,6 +117,38 @@ def test_wide_outputs_are_scored_batch_by_batch(monkeypatch):
     PastAccuracy(past, dirpath="state").prepare(nn.Linear(8, 10_000))
     assert max(scored) < 2 * 128 * 10_000
     assert folder_bytes() < 2 * 10**6
+
+
+def test_a_pass_leaves_no_tensor_behind_for_each_batch(monkeypatch):
+    """Each would split the block that a batch has freed, and the process would grow by that block."""
+    monkeypatch.setattr(reader, "MAX_PENDING_BATCHES", 1)
+    alive = []
+
+    def predict(model, batch):
+        if len(batch[1]) == 100 and batch[2][0] in (500, 3500):
+            alive.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+        return model(batch[0]), batch[1]
+
+    past = DataLoader(TensorDataset(*PAST.tensors, torch.arange(len(PAST))), 100)
+    PastAccuracy(past, predict=predict).prepare(nn.Linear(8, CLASSES))
+    early, late = alive
+    assert late <= early
+
+
+def test_adding_a_data_set_reads_no_others_classes():
+    reads = Counter()
+
+    class Named(TensorDataset):
+        @property
+        def class_to_idx(self):
+            reads[self] += 1
+            return {"cat": 0, "dog": 1}
+
+    days = [Named(*blobs(10, seed).tensors) for seed in range(20)]
+    engine = PastAccuracy(days[0])
+    for day in days[1:]:
+        engine.add_past(day)
+    assert reads[days[0]] == reads[days[-1]] > 0
 
 
 def folder_bytes():

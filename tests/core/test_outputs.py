@@ -206,3 +206,8 @@ def test_image_folders_must_number_their_classes_alike(tmp_path):
     engine.prepare(nn.Identity())
     actual = engine.verify(nn.Identity()).actual
     assert (actual.size, actual.before) == (7, 1)
+    engine.remove_past("all")
+    with pytest.raises(ValueError, match="'b' is 1 in 'first'"):
+        engine.add_past(folder("b"))
+    engine.remove_past("first")
+    engine.add_past(folder("b"))

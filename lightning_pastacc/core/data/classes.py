@@ -5,13 +5,16 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+# For each ("class", its name) and ("label", its number): (the first data set to state it, the name, the number).
+Numbering = dict[tuple[str, Any], tuple[str, Any, int]]
 
-def require_one_numbering(datasets: Mapping[str, Any]) -> None:
-    """Refuse data sets that give one class two labels, or one label to two classes.
+
+def one_numbering(earlier: Numbering, datasets: Mapping[str, Any]) -> Numbering:
+    """A numbering with these data sets' added. It refuses two labels for one class, or two classes for one label.
 
     Only the user knows which numbering the model was trained on.
     """
-    seen: dict[tuple[str, Any], tuple[str, Any, int]] = {}
+    seen = dict(earlier)
     for name, dataset in datasets.items():
         for class_name, label in _numbering(dataset):
             for key in (("class", class_name), ("label", label)):
@@ -22,6 +25,7 @@ def require_one_numbering(datasets: Mapping[str, Any]) -> None:
                         f"{class_name!r} is {label} in {name!r}. Bring both to the model's labels, with a "
                         "target_transform or, for a Hugging Face data set, align_labels_with_mapping."
                     )
+    return seen
 
 
 def _numbering(dataset: Any) -> Iterator[tuple[Any, int]]:

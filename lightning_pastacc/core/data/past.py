@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from lightning_pastacc.core.data.classes import require_one_numbering
+from lightning_pastacc.core.data.classes import Numbering, one_numbering
 from lightning_pastacc.core.data.digests import UNKNOWN, batch_digests, item_digests
 from lightning_pastacc.core.data.slices import Layout
 from lightning_pastacc.core.data.sources import Source
@@ -26,6 +26,7 @@ class Past(Dataset):
         self.sizes = {name: len(source) for name, source in sources.items()}
         self.layout = Layout(self.sizes)
         self.in_order = list(self.sources.items())
+        self._numbering: Numbering | None = None  # of all its data sets, if `add` has worked it out
         if len(self) >= 2**31:
             raise ValueError(f"The past may hold up to 2**31 - 1 samples, not {len(self):,}. Give a part of it.")
 
@@ -57,8 +58,10 @@ class Past(Dataset):
                 peers(source).append(source)
             if key:
                 places.append(key)
-        require_one_numbering({key: source.dataset for key, source in sources.items()})
-        return Past(sources, places)
+        unchecked = (key for key in sources if self._numbering is None or key not in self.sources)
+        past = Past(sources, places)
+        past._numbering = one_numbering(self._numbering or {}, {key: sources[key].dataset for key in unchecked})
+        return past
 
     def without(self, name: str) -> "Past":
         sources = {key: source for key, source in self.sources.items() if key != name}
