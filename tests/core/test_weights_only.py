@@ -43,6 +43,24 @@ def test_the_window_bounds_what_is_kept(method, tmp_path):
     assert reopened.estimate(model).estimated == engine.estimate(model).estimated
 
 
+@pytest.mark.parametrize("others", [0, 5])
+@pytest.mark.parametrize("faint", [0, 1e-9, 1e-4, 0.1, 1])
+def test_one_flip_on_a_faint_signal_does_not_set_the_slope(faint, others):
+    signal = others * np.random.default_rng(0).normal(size=(30, 4))
+    gain = signal.copy()  # so the true slope is 1
+    signal[:, 0] = faint * np.resize([1, -1], 30) / 30
+    gain[:, 0] = np.eye(30)[0]
+    count = np.full((30, 4), 94)
+    assert Regression.pooled(signal / count, gain / count, count).slope == pytest.approx(np.ones(4), abs=0.1)
+
+
+def test_a_class_with_enough_flips_gets_a_slope_of_its_own():
+    signal = 20 * np.random.default_rng(0).normal(size=(1000, 3))
+    count = np.full((1000, 3), 500)
+    fitted = Regression.pooled(signal / count, signal * [0.5, 1, 2] / count, count)
+    assert fitted.slope == pytest.approx([0.5, 1, 2], abs=0.02)
+
+
 def test_outliers_are_trimmed_on_both_axes_unless_an_iqr_is_zero():
     x = np.append(np.linspace(-1, 1, 20), [50, 0])
     y = np.append(2 * x[:20] + np.sin(np.arange(20)) / 9, [0, 70])

@@ -20,13 +20,15 @@ PastData = Dataset | DataLoader | Mapping[str, Dataset | DataLoader]
 class Past(Dataset):
     """An immutable collection of named data sets. `given` also has the names of those that repeated another."""
 
-    def __init__(self, sources: Mapping[str, Source], given: Sequence[str] = ()) -> None:
+    def __init__(
+        self, sources: Mapping[str, Source], given: Sequence[str] = (), numbering: Numbering | None = None
+    ) -> None:
         self.sources = dict(sources)
         self.places = {name: place for place, name in enumerate(dict.fromkeys([*given, *sources]))}  # dataloader_idx
         self.sizes = {name: len(source) for name, source in sources.items()}
         self.layout = Layout(self.sizes)
         self.in_order = list(self.sources.items())
-        self._numbering: Numbering | None = None  # of all its data sets, if `add` has worked it out
+        self._numbering = numbering  # of all its data sets, if `add` has worked it out
         if len(self) >= 2**31:
             raise ValueError(f"The past may hold up to 2**31 - 1 samples, not {len(self):,}. Give a part of it.")
 
@@ -59,9 +61,8 @@ class Past(Dataset):
             if key:
                 places.append(key)
         unchecked = (key for key in sources if self._numbering is None or key not in self.sources)
-        past = Past(sources, places)
-        past._numbering = one_numbering(self._numbering or {}, {key: sources[key].dataset for key in unchecked})
-        return past
+        numbering = one_numbering(self._numbering or {}, {key: sources[key].dataset for key in unchecked})
+        return Past(sources, places, numbering)
 
     def without(self, name: str) -> "Past":
         sources = {key: source for key, source in self.sources.items() if key != name}

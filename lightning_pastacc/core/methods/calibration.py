@@ -69,9 +69,9 @@ class Calibration:
         if len(self.points) < 2:
             return None
         count = np.stack([point.count for point in self.points]).clip(1)
-        signal = np.stack([point.signal for point in self.points])
-        gain = np.stack([point.gain for point in self.points])
-        return (Regression.trimmed if self.paper else Regression.pooled)(signal / count, gain / count)
+        x = np.stack([point.signal for point in self.points]) / count
+        y = np.stack([point.gain for point in self.points]) / count
+        return Regression.trimmed(x, y) if self.paper else Regression.pooled(x, y, count)
 
     @cached_property
     def reach(self) -> Reach | None:

@@ -24,16 +24,20 @@ class Regression:
         return cls(x, y, kept, slope, mean_y - slope * mean_x)
 
     @classmethod
-    def pooled(cls, x: np.ndarray, y: np.ndarray) -> "Regression":
+    def pooled(cls, x: np.ndarray, y: np.ndarray, count: np.ndarray) -> "Regression":
         """For a signal that is in units of accuracy already: through zero, each slope held to the common one.
 
-        The common slope counts for ten updates. Outliers of x are left out, so that one wild update does not set it.
+        `count` is the samples behind each point. The common slope counts for ten updates and one flipped sample, and
+        is itself held to 1 by one sample: a flip that falls on a signal near zero would else give a huge slope.
+        Outliers of x are left out, so that one wild update does not set it.
         """
         kept = _inliers(np.abs(x).sum(1, keepdims=True)) & np.ones_like(x, bool)
-        xx = (kept * x * x).sum(0)
-        xy = (kept * x * y).sum(0)
-        prior = 10 * xx / len(x)
-        slope = _ratio(xy + prior * _ratio(xy.sum(), xx.sum()), xx + prior)
+        weight = kept * count.astype(float) ** 2  # so that the sums are in samples
+        xx = (weight * x * x).sum(0)
+        xy = (weight * x * y).sum(0)
+        common = (xy.sum() + 1) / (xx.sum() + 1)
+        prior = 10 * xx / len(x) + 1
+        slope = (xy + prior * common) / (xx + prior)
         return cls(x, y, kept, slope, np.zeros_like(slope))
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
