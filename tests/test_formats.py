@@ -145,10 +145,10 @@ def test_a_crash_during_the_migration_loses_nothing(name, monkeypatch):
         files = {path: path.read_bytes() for path in Path("state").rglob("*.*")}
         writes = count()
 
-        def dying(path, content, writes=writes, survive=survive):
+        def dying(path, content, writes=writes, survive=survive, **options):
             if next(writes) == survive:
                 raise KeyboardInterrupt
-            write(path, content)
+            write(path, content, **options)
 
         monkeypatch.setattr(store, "write_atomically", dying)
         try:

@@ -8,8 +8,8 @@ from uuid import uuid4
 Content = bytes | Callable[[Path], None]  # or what writes it, so that a large file is never held in memory
 
 
-def write_atomically(path: Path, content: Content) -> None:
-    """Replace a file in one step. When this returns, it would outlast a power cut."""
+def write_atomically(path: Path, content: Content, sync_folder: bool = True) -> None:
+    """Replace a file in one step. It would outlast a power cut once its folder is synced, here or by the caller."""
     make_folder(path.parent)
     temporary = path.with_name(f".{uuid4().hex}.tmp")
     try:
@@ -20,7 +20,9 @@ def write_atomically(path: Path, content: Content) -> None:
             temporary.chmod(mode)  # safetensors lets only its owner read what it writes
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        rename(temporary, path)
+        temporary.replace(path)
+        if sync_folder:
+            sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -117,10 +117,10 @@ def test_a_crash_at_any_write_leaves_a_whole_history(model, monkeypatch):
     for survive in range(20):
         budget = iter(range(survive))
 
-        def dying(path, content, budget=budget):
+        def dying(path, content, budget=budget, **options):
             if next(budget, None) is None:
                 raise KeyboardInterrupt
-            write(path, content)
+            write(path, content, **options)
 
         monkeypatch.setattr(store, "write_atomically", dying)
         try:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
 from lightning_pastacc import Gate, PastAccuracyMonitor, Probe, load_adopted
+from lightning_pastacc.core.models.weights import Weights
 from tests.kit import Items, Model, accuracy, blobs, fit, mislabelled, network, same, step, weights
 
 PAST = blobs(3000)
@@ -149,6 +150,14 @@ def test_a_checkpoint_is_judged_against_the_adopted_model_too():
     assert (report.verdict, report.actual.delta) == ("reject", 0)
     assert report.since_adopted.delta == pytest.approx(change(model, start))
     assert same(published(), weights(model))
+
+
+@pytest.mark.parametrize(
+    ("values", "diverged"), [([6e4, 6e4], False), ([torch.inf, -torch.inf], True), ([1, torch.nan], True)]
+)
+def test_weights_diverge_by_their_values_and_not_by_their_sum(values, diverged):
+    old, new = (Weights({"w": torch.tensor(each).half()}) for each in ([0, 0], values))
+    assert new.diverged_from(old, ["w"]) == diverged
 
 
 def test_a_buffer_that_holds_inf_is_no_divergence():

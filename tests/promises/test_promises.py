@@ -189,10 +189,10 @@ class Operator(RuleBasedStateMachine):
         write = store.write_atomically
         failures = iter([False] * (when % 8) + [trouble == "write"])
 
-        def flaky_write(path, content):
+        def flaky_write(path, content, **options):
             if next(failures, False):
                 raise OSError("a bad write")
-            write(path, content)
+            write(path, content, **options)
 
         self.world.reads_left = when if trouble == "read" else None
         with patch.object(store, "write_atomically", flaky_write), warnings.catch_warnings(record=True) as caught:

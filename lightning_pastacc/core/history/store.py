@@ -170,7 +170,8 @@ class Store:
 
     def _write_object(self, content: format_2.Stored) -> str:
         staged = self.objects / ".object.tmp"
-        write_atomically(staged, content.encode() if isinstance(content, str) else partial(save_file, content))
+        writable = content.encode() if isinstance(content, str) else partial(save_file, content)
+        write_atomically(staged, writable, sync_folder=False)  # `save` does that once for all objects
         name = _digest_file(staged) + (".json" if isinstance(content, str) else ".safetensors")
         staged.replace(self.objects / name)
         return name

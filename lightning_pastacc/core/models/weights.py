@@ -67,7 +67,7 @@ class Weights:
         """Whether one of these tensors has a NaN or an infinity that is new. A mask may hold -inf all along."""
         for name in self.changed_from(other):
             new = self.tensors[name]
-            if name not in names or new.isfinite().all():
+            if name not in names or new.sum().isfinite():  # far quicker than a test of each value
                 continue
             old = other.tensors.get(name)
             comparable = old is not None and old.shape == new.shape
