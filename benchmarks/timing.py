@@ -17,8 +17,8 @@ def timed(work, repeats=1):
     return median(times)
 
 
-def full_test(model, loader, repeats=1):
-    return timed(lambda: Trainer(logger=False, **QUIET).test(model, loader, verbose=False), repeats)
+def full_test(model, loader, repeats=1, **settings):
+    return timed(lambda: Trainer(logger=False, **QUIET | settings).test(model, loader, verbose=False), repeats)
 
 
 class Stopwatch(Callback):
