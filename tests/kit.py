@@ -34,7 +34,7 @@ def mislabelled(data):
 class Items(Dataset):
     """A data set as users write them: no fast path serves it."""
 
-    def __init__(self, data, transform=lambda x: x):
+    def __init__(self, data, transform=torch.as_tensor):
         self.data, self.transform = data, transform
 
     def __len__(self):

@@ -23,7 +23,7 @@ from lightning_pastacc.core.process import Process
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.session import Session
 
-AnyModel = Callable[..., Any] | Model
+type AnyModel = Callable[..., Any] | Model
 
 
 class PastAccuracy:

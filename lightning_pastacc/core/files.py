@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from uuid import uuid4
 
-Content = bytes | Callable[[Path], None]  # or what writes it, so that a large file is never held in memory
+type Content = bytes | Callable[[Path], None]  # or what writes it, so that a large file is never held in memory
 
 
 def write_atomically(path: Path, content: Content, sync_folder: bool = True) -> None:

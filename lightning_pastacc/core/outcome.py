@@ -21,7 +21,7 @@ class Outcome:
     to_runner_up: float | None = None
 
     @classmethod
-    def counted(cls, guide: Guide, after: Scores) -> "Outcome":
+    def counted(cls, guide: Guide, after: Scores) -> Outcome:
         """From both models' results on every sample of the guide."""
         before = guide.scores
         totals = Totals.exact(guide.slices, before, after)
@@ -37,7 +37,7 @@ class Outcome:
         )
 
     @classmethod
-    def estimated(cls, measured: Guide, totals: Totals, since_guide: Totals, broken: np.ndarray) -> "Outcome":
+    def estimated(cls, measured: Guide, totals: Totals, since_guide: Totals, broken: np.ndarray) -> Outcome:
         def sensible() -> bool:
             """No guess does better than the commonest class."""
             assert since_guide.before is not None

@@ -21,7 +21,7 @@ from lightning_pastacc.core.steering import Steering
 
 WORTH_CARRYING = 0.02  # the share of its guide from which a draw's results are kept to refresh it
 
-Decide = Callable[[Outcome, int], Decision]
+type Decide = Callable[[Outcome, int], Decision]
 
 
 @dataclass

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-Verdict = Literal["adopt", "reject", "undecided"]
+type Verdict = Literal["adopt", "reject", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Change:
     high: float
     broken: float | None = None
     fixed: float | None = None
-    per_class: dict[int, "Change"] = field(default_factory=dict, repr=False)
-    per_dataset: dict[str, "Change"] = field(default_factory=dict, repr=False)
+    per_class: dict[int, Change] = field(default_factory=dict, repr=False)
+    per_dataset: dict[str, Change] = field(default_factory=dict, repr=False)
     size: int = 0
     before: float | None = None
 
@@ -55,7 +55,7 @@ class Change:
         return {**vars(self), "per_class": per_class, "per_dataset": per_dataset}
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Change":
+    def from_dict(cls, fields: dict[str, Any]) -> Change:
         per_class = {int(label): cls.from_dict(part) for label, part in fields["per_class"].items()}
         per_dataset = {name: cls.from_dict(part) for name, part in fields["per_dataset"].items()}
         return cls(**{**fields, "per_class": per_class, "per_dataset": per_dataset})
@@ -141,12 +141,12 @@ class Report:
         return json.dumps(self.to_dict(), allow_nan=False)
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Report":
+    def from_dict(cls, fields: dict[str, Any]) -> Report:
         changes = {name: Change.from_dict(fields[name]) for name in _CHANGES if fields.get(name)}
         ef = {int(label): value for label, value in fields["ef"].items()}
         return cls(**{**fields, **changes, "ef": ef, "cumulative_updates": tuple(fields["cumulative_updates"])})
 
-    def noting(self, *sentences: str) -> "Report":
+    def noting(self, *sentences: str) -> Report:
         """The report with more sentences in its `reason`, unless it has them."""
         new = [sentence for sentence in sentences if sentence not in self.reason]
         return replace(self, reason=" ".join([self.reason, *new]).strip())

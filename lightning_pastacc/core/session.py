@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +24,6 @@ from lightning_pastacc.core.models.weights import Weights
 from lightning_pastacc.core.process import Estimate, Process
 from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.versions import Versions
-
-T = TypeVar("T")
 
 
 class Session:
@@ -195,7 +193,7 @@ class Session:
                 why = "The earlier weights are back in the model, but not in what swaps others in for evaluation."
         return replace(update.report, rolled_back=as_before).noting("" if as_before else why)
 
-    def _step(self, work: Callable[[Draft], T], state: State | None = None) -> tuple[State, T]:
+    def _step[T](self, work: Callable[[Draft], T], state: State | None = None) -> tuple[State, T]:
         """(the next state, the result) of some work. If it finds changed samples, follow them and start again."""
         state = state or self.state
         with self.evaluator.running():

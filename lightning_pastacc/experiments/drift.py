@@ -6,7 +6,7 @@ from torchvision.transforms.v2 import functional as F
 
 from lightning_pastacc.experiments.models import image_shape
 
-Part = tuple[Tensor, Tensor]
+type Part = tuple[Tensor, Tensor]
 
 
 def rotation(x: Tensor, y: Tensor, update: int, degrees: float, **_: object) -> Part:

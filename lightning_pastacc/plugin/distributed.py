@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lightning_pastacc.core.models.ranks import Ranks
 
-T = TypeVar("T")
 PIECE = 2**24  # elements that are on the device at a time
 
 
@@ -34,7 +33,7 @@ class ProcessGroup(Ranks):
             dist.all_reduce(moved)
             piece.copy_(moved)
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         content = bytearray(pickle.dumps(value)) if self.rank == 0 else bytearray()
         size = torch.tensor([len(content)], device=self.device)
         dist.broadcast(size, src=0)
@@ -45,7 +44,7 @@ class ProcessGroup(Ranks):
             piece.copy_(moved)
         return value if self.rank == 0 else pickle.loads(content)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values: list[Any] = [None] * self.world
         dist.all_gather_object(values, value)
         return values
@@ -75,7 +74,7 @@ class ProcessGroup(Ranks):
                 "DataLoader with a smaller batch size."
             ) from error
 
-    def in_step(self, batches: Iterator[T]) -> Iterator[T]:
+    def in_step[T](self, batches: Iterator[T]) -> Iterator[T]:
         for batch in batches:
             if self.lockstep:
                 self._agree()

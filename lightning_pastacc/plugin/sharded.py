@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -15,8 +15,6 @@ from lightning_pastacc.core.models.weights import EXTRA_STATE, Shapes
 from lightning_pastacc.plugin.adapters import TrainerModel
 from lightning_pastacc.plugin.compat import is_a
 from lightning_pastacc.plugin.namespaces import Trainer
-
-T = TypeVar("T")
 
 
 class ShardedModel(TrainerModel):
@@ -71,7 +69,7 @@ class FSDP1Model(ShardedModel):
         self.module: Any = trainer.strategy.model
         self.device = trainer.strategy.root_device
 
-    def run(self, predict: Callable[[Any, Any], T], batch: Any, dataloader_idx: int = 0) -> T:
+    def run[T](self, predict: Callable[[Any, Any], T], batch: Any, dataloader_idx: int = 0) -> T:
         """Only a call of the root wrapper gathers its parameters, so `predict` runs inside one."""
         if self.module is self.subject:  # `configure_model` has wrapped its parts
             return super().run(predict, batch, dataloader_idx)

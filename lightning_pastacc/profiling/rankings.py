@@ -26,7 +26,7 @@ def rank_distance(a: ArrayLike, b: ArrayLike, metric: str = "euclidean") -> floa
     (4.0, 4.0)
     """
     first, second = np.asarray(a, dtype=float), np.asarray(b, dtype=float)
-    if first.ndim != 1 or first.shape != second.shape or not np.isfinite([first, second]).all():
+    if first.ndim != 1 or first.shape != second.shape or not np.isfinite(np.stack([first, second])).all():
         raise ValueError(
             f"Cannot compare the ranks {first} and {second}. Give both one finite rank for each candidate."
         )

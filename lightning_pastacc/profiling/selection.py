@@ -11,8 +11,8 @@ from lightning_pastacc.profiling.features import combined, last_accuracy
 from lightning_pastacc.profiling.forecasts import configurations, final_accuracies, folds, horizon, predict
 from lightning_pastacc.profiling.records import Record
 
-Round = tuple[int, int]  # (candidates, the epochs that each trains)
-Judge = Callable[[np.ndarray, int], np.ndarray]  # (candidates' numbers, epochs) → scores, the higher the better
+type Round = tuple[int, int]  # (candidates, the epochs that each trains)
+type Judge = Callable[[np.ndarray, int], np.ndarray]  # (candidates' numbers, epochs) → scores, the higher the better
 
 
 def plan(candidates: int, epochs: int, budget: float) -> list[Round]:

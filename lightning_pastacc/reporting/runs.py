@@ -96,7 +96,7 @@ class Run:
         )
 
     @classmethod
-    def load(cls, file: Path) -> "Run":
+    def load(cls, file: Path) -> Run:
         """From a `run.json`, or a dirpath's `state.json`."""
         if file.name == "state.json":
             reports = Store(file.parent).reports()

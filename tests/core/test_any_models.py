@@ -49,8 +49,6 @@ MODELS = {
     "float64": lambda net: nn.Sequential(Cast(), updated(net).double()),
     "adapter": with_adapter,
     "merged adapter": lambda net: with_adapter(net).merge_and_unload(),
-    "scripted": lambda net: torch.jit.script(updated(net)),
-    "frozen script": lambda net: torch.jit.freeze(torch.jit.trace(updated(net).eval(), X[:2])),
     "exported": lambda net: export(updated(net)),
     "function": lambda net: updated(net).forward,
 }

@@ -9,6 +9,7 @@ import time
 
 import lightning.pytorch as pl
 import pytest
+import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSampler
 from torch.utils import data as D
@@ -163,7 +164,7 @@ def test_only_persistent_workers_serve_a_later_estimate_and_none_a_later_full_pa
     engine.estimate(model)
     assert set(multiprocessing.active_children()) - others == workers
     assert len(workers) == persistent
-    data.transform = lambda x: -x
+    data.transform = torch.neg
     assert engine.verify(model).actual.delta < -0.3
     del engine
     gc.collect()

@@ -65,18 +65,16 @@ def binary(squash, scale=1.0):
     return nn.Sequential(*net[:2], head, squash)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.jit.script(binary(nn.Sigmoid())),
         lambda: binary(nn.Hardsigmoid()),
         lambda: Then(binary(nn.Identity()), lambda z: 1 / (1 + (-z).exp())),
         lambda: Then(binary(nn.Identity()), lambda z: (z.sigmoid() + (2 * z).sigmoid()) / 2),
         lambda: binary(nn.Sigmoid(), scale=0.01),
         lambda: binary(nn.Identity(), scale=0.01),
     ],
-    ids=["scripted", "Hardsigmoid", "by hand", "ensemble", "untrained sigmoid", "small logit"],
+    ids=["Hardsigmoid", "by hand", "ensemble", "untrained sigmoid", "small logit"],
 )
 def test_one_output_is_read_by_its_values(make):
     old = make()

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 # For each ("class", its name) and ("label", its number): (the first data set to state it, the name, the number).
-Numbering = dict[tuple[str, Any], tuple[str, Any, int]]
+type Numbering = dict[tuple[str, Any], tuple[str, Any, int]]
 
 
 def one_numbering(earlier: Numbering, datasets: Mapping[str, Any]) -> Numbering:

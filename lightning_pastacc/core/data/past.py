@@ -14,7 +14,7 @@ from lightning_pastacc.core.data.digests import UNKNOWN, batch_digests, item_dig
 from lightning_pastacc.core.data.slices import Layout
 from lightning_pastacc.core.data.sources import Source
 
-PastData = Dataset | DataLoader | Mapping[str, Dataset | DataLoader]
+type PastData = Dataset | DataLoader | Mapping[str, Dataset | DataLoader]
 
 
 class Past(Dataset):
@@ -35,7 +35,7 @@ class Past(Dataset):
     def __len__(self) -> int:
         return self.layout.total
 
-    def add(self, given: Any, name: str | None = None) -> "Past":
+    def add(self, given: Any, name: str | None = None) -> Past:
         """The past with one data set more, or a mapping of them. One that is there already changes nothing."""
         added = _named(given, name)
         sources = dict(self.sources)
@@ -64,11 +64,11 @@ class Past(Dataset):
         numbering = one_numbering(self._numbering or {}, {key: sources[key].dataset for key in unchecked})
         return Past(sources, places, numbering)
 
-    def without(self, name: str) -> "Past":
+    def without(self, name: str) -> Past:
         sources = {key: source for key, source in self.sources.items() if key != name}
         return Past(sources, [key for key in self.places if key != name])
 
-    def refreshed(self) -> "Past":
+    def refreshed(self) -> Past:
         """The past with each data set at the length that it has now."""
         sources = {name: source.refreshed() for name, source in self.sources.items()}
         return self if sources == self.sources else Past(sources, list(self.places))

@@ -76,7 +76,7 @@ class Slices:
         """Count, in each slice, one flag for each sample."""
         by_class = np.bincount(labels[flags], minlength=self.classes)
         by_dataset = [np.count_nonzero(flags[span]) for span in self.datasets.spans.values()]
-        return np.concatenate([[sum(by_dataset)], by_class, by_dataset])
+        return np.hstack([sum(by_dataset), by_class, by_dataset])
 
     def union(self, chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """For each sample, whether one of the `chosen` classes and data sets holds it."""

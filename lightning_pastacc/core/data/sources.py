@@ -29,7 +29,7 @@ class Source:
     loader: DataLoader | None = None
 
     @classmethod
-    def of(cls, given: Any) -> "Source":
+    def of(cls, given: Any) -> Source:
         """Take a Dataset or a DataLoader, and refuse one that cannot be read by index."""
         dataset: Any = given.dataset if isinstance(given, DataLoader) else given
         if isinstance(dataset, data.IterableDataset):
@@ -46,7 +46,7 @@ class Source:
         return source
 
     @classmethod
-    def _of_loader(cls, loader: DataLoader) -> "Source":
+    def _of_loader(cls, loader: DataLoader) -> Source:
         batches: Any = loader.batch_sampler
         if batches is None:
             raise ValueError("The past's DataLoader has batch_size=None. Give it single samples and a batch size.")
@@ -65,7 +65,7 @@ class Source:
     def workers(self) -> int:
         return 0 if self.loader is None else self.loader.num_workers
 
-    def refreshed(self) -> "Source":
+    def refreshed(self) -> Source:
         """The source as it is now: its owner may have added or removed samples in place."""
         if len(self.dataset) == self.length:
             return self
@@ -98,7 +98,7 @@ class Source:
         shapes = [(type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in self._first]
         return id(self.collate), self.batch_size, self.workers > 0, tuple(shapes)
 
-    def same_as(self, other: "Source") -> bool:
+    def same_as(self, other: Source) -> bool:
         """Whether both hold the same samples in the same order. Reading stops at the first difference."""
         if len(self) != len(other):
             return False

@@ -14,7 +14,7 @@ from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from lightning_pastacc.core.data.past import Past
 
-_persistent: WeakKeyDictionary[Past, "Workers"] = WeakKeyDictionary()
+_persistent: WeakKeyDictionary[Past, Workers] = WeakKeyDictionary()
 
 
 class Workers:
@@ -24,7 +24,7 @@ class Workers:
     """
 
     @classmethod
-    def of(cls, past: Past) -> "Workers":
+    def of(cls, past: Past) -> Workers:
         """Those that an earlier call has left running, or new ones."""
         workers = _persistent.get(past)
         if workers is None or workers._owner != os.getpid():

@@ -14,8 +14,8 @@ from lightning_pastacc.core.evaluation.outputs import OutputKind, as_labels, as_
 from lightning_pastacc.core.evaluation.reader import Batch, Collector, Reader
 from lightning_pastacc.core.evaluation.scores import Scores
 
-Objective = Callable[[Tensor, Tensor], Tensor]  # from logits and labels to one value a sample
-AddGradient = Callable[[int, dict[str, Tensor | None], float], None]
+type Objective = Callable[[Tensor, Tensor], Tensor]  # from logits and labels to one value a sample
+type AddGradient = Callable[[int, dict[str, Tensor | None], float], None]
 
 
 class NotDifferentiable(RuntimeError):

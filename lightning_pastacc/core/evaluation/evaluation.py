@@ -29,7 +29,7 @@ class Evaluation:
     spare: Scores = field(default_factory=lambda: Scores.zeros(0))  # of samples that have gone, and may come back
 
     @classmethod
-    def empty(cls, kind: OutputKind, layout: Layout | None = None) -> "Evaluation":
+    def empty(cls, kind: OutputKind, layout: Layout | None = None) -> Evaluation:
         return cls(kind, layout or Layout({}), Scores.zeros(0), np.empty(0, np.int32))
 
     def __len__(self) -> int:
@@ -98,7 +98,7 @@ class Evaluation:
         """The results for running indices that it has."""
         return self.scores[indices if self.indices is None else self.indices.searchsorted(indices)]
 
-    def with_results(self, indices: np.ndarray, scores: Scores) -> "Evaluation":
+    def with_results(self, indices: np.ndarray, scores: Scores) -> Evaluation:
         """The evaluation with some of its gaps filled. The indices ascend."""
         assert self.indices is not None
         places = indices.searchsorted(self.indices)
@@ -108,7 +108,7 @@ class Evaluation:
         merged = None if whole else np.insert(indices.astype(np.int32), places, self.indices)
         return replace(self, scores=scores, indices=merged)
 
-    def with_parts(self, layout: Layout, new: dict[str, tuple[np.ndarray, Scores]]) -> "Evaluation":
+    def with_parts(self, layout: Layout, new: dict[str, tuple[np.ndarray, Scores]]) -> Evaluation:
         """The evaluation in another layout, with `new` (rows, scores) in place of what it has on some data sets."""
         indices = [np.empty(0, np.int32)]
         scores = [Scores.zeros(0)]
@@ -122,7 +122,7 @@ class Evaluation:
             self, layout=layout, scores=Scores.join(scores), indices=None if whole else np.concatenate(indices)
         )
 
-    def without(self, name: str) -> "Evaluation":
+    def without(self, name: str) -> Evaluation:
         """The evaluation once a data set is retired. Its results are kept as spares, in case it is added again."""
         if name not in self.layout.sizes:
             return self
@@ -130,13 +130,13 @@ class Evaluation:
         spare = Scores.join([self.spare, self.scores[self.parts.spans[name]]])
         return replace(self.with_parts(rest, {}), spare=spare)
 
-    def thinned(self) -> "Evaluation":
+    def thinned(self) -> Evaluation:
         """Enough of it to recognise the model by: about `KEPT` samples evenly spaced, and a few of each data set."""
         if len(self) <= KEPT + REPLAY_EACH * len(self.layout.sizes):
             return self
         firsts = (np.arange(span.start, span.stop)[:REPLAY_EACH] for span in self.parts.spans.values())
         return self.at(np.union1d(np.arange(0, len(self), 1 + len(self) // KEPT), np.concatenate(list(firsts))))
 
-    def at(self, positions: np.ndarray) -> "Evaluation":
+    def at(self, positions: np.ndarray) -> Evaluation:
         """The part at these ascending positions in `scores`."""
         return Evaluation(self.kind, self.layout, self.scores[positions], self.indices_at(positions))

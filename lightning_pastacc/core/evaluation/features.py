@@ -23,7 +23,7 @@ class Head:
     names: tuple[str, ...]  # of its weight, and of its bias if it has one
 
     @classmethod
-    def of(cls, model: Model, trainable: Sequence[str], classes: int) -> "Head | None":
+    def of(cls, model: Model, trainable: Sequence[str], classes: int) -> Head | None:
         """That layer, if there is one that trains."""
         for prefix, layer in reversed(model.linear_layers.items()):
             if max(2, layer.out_features) == classes and prefix + "weight" in trainable:
@@ -49,7 +49,7 @@ class Features:
     values: Tensor
 
     @classmethod
-    def pick(cls, parts: Sequence["Features"], indices: np.ndarray) -> Tensor:
+    def pick(cls, parts: Sequence[Features], indices: np.ndarray) -> Tensor:
         """The values for these ascending indices, all of which the parts hold."""
         values = torch.zeros(len(indices), parts[0].values.shape[1], dtype=torch.float32)
         for part in parts:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Predict = Callable[[Any, Any], tuple[Any, Any]]
+type Predict = Callable[[Any, Any], tuple[Any, Any]]
 
 PASS_PREDICT = "Pass predict=lambda module, batch: (logits, targets)."
 LABEL_KEYS = ("labels", "label")
@@ -52,7 +52,7 @@ def _split(module: Any, batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
 
 
 def _parameters(module: Any) -> list[inspect.Parameter]:
-    """Those of the model's forward. TorchScript has no signature, and gives none."""
+    """Those of the model's forward. A built-in function has no signature, and gives none."""
     try:
         return list(inspect.signature(getattr(module, "forward", module)).parameters.values())
     except ValueError:

@@ -114,7 +114,7 @@ class Reader:
             loaded = tqdm(loaded, title, len(plan), leave=False, delay=1, unit="batch", disable=disable)
         return (Batch(share, batch) for share, batch in zip(shares, loaded, strict=True))
 
-    def gather(self, collector: "Collector") -> Scores:
+    def gather(self, collector: Collector) -> Scores:
         """Put all ranks' scores together."""
         scores = collector.scores
         self._beyond_unit = collector.kind.probabilities and self.ranks.any(collector.beyond_unit)

@@ -26,11 +26,11 @@ class Scores:
     digests: np.ndarray
 
     @classmethod
-    def zeros(cls, size: int) -> "Scores":
+    def zeros(cls, size: int) -> Scores:
         return cls(*(np.zeros(size, dtype) for dtype in (np.int32, np.float32, np.int32, np.uint32)))
 
     @classmethod
-    def join(cls, parts: Sequence["Scores"]) -> "Scores":
+    def join(cls, parts: Sequence[Scores]) -> Scores:
         return cls(*(np.concatenate(column) for column in zip(*(part.columns for part in parts))))
 
     @property
@@ -45,17 +45,17 @@ class Scores:
         """For each sample, whether it has a label, and a model with so many classes has that one."""
         return (self.labels >= 0) & (self.labels < classes)
 
-    def same_samples(self, other: "Scores") -> np.ndarray:
+    def same_samples(self, other: Scores) -> np.ndarray:
         """For each position, whether both were taken on the same input and label, as far as their digests tell."""
         unknown = (self.digests == UNKNOWN) | (other.digests == UNKNOWN)
         return (self.labels == other.labels) & (unknown | (self.digests == other.digests))
 
-    def put(self, positions: np.ndarray, part: "Scores") -> None:
+    def put(self, positions: np.ndarray, part: Scores) -> None:
         """Fill in some of these scores while they are being made."""
         for column, values in zip(self.columns, part.columns):
             column[positions] = values
 
-    def sharing(self, other: "Scores") -> "Scores":
+    def sharing(self, other: Scores) -> Scores:
         """The same scores, holding the other's labels and digests if those are equal."""
         same = np.array_equal(self.labels, other.labels) and np.array_equal(self.digests, other.digests)
         return replace(self, labels=other.labels, digests=other.digests) if same else self
@@ -63,5 +63,5 @@ class Scores:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, positions: Any) -> "Scores":
+    def __getitem__(self, positions: Any) -> Scores:
         return Scores(*(column[positions] for column in self.columns))

@@ -1,7 +1,6 @@
 """Loading the weights that a folder has adopted."""
 
 import os
-from typing import TypeVar
 
 from torch import nn
 
@@ -9,10 +8,8 @@ from lightning_pastacc.core.history.ledger import Ledger
 from lightning_pastacc.core.history.store import StoreError
 from lightning_pastacc.core.models.module import ModuleModel
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def load_adopted(model: M, dirpath: str | os.PathLike, *, previous: bool = False) -> M:
+def load_adopted[M: nn.Module](model: M, dirpath: str | os.PathLike, *, previous: bool = False) -> M:
     """Load the weights last adopted into a model, and return it.
 
     It reads the folder's checked copy. Unlike `load_state_dict(load_file("adopted.safetensors"))`, it also rebuilds

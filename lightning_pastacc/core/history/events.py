@@ -42,7 +42,7 @@ class Updated:
         return self.report.verdict == "reject"
 
 
-Event = Prepared | Started | Updated
+type Event = Prepared | Started | Updated
 
 
 class Origin(NamedTuple):
@@ -56,12 +56,12 @@ class Origin(NamedTuple):
 class History:
     events: tuple[Event, ...] = ()
 
-    def with_event(self, event: Event) -> "History":
+    def with_event(self, event: Event) -> History:
         """The history with one more event. An update that it has already is replaced where it stands."""
         place = self._place(event)
         return History((*self.events[:place], event, *self.events[place + 1 :]))
 
-    def until(self, update: Updated) -> "History":
+    def until(self, update: Updated) -> History:
         """The history as it was just before an update."""
         return History(self.events[: self._place(update)])
 

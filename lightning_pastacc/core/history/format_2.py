@@ -24,10 +24,10 @@ from lightning_pastacc.core.results import Report
 from lightning_pastacc.core.sampling.carried import Carried
 from lightning_pastacc.core.sampling.totals import Totals
 
-Json = dict[str, Any]
-Stored = str | dict[str, Tensor]  # the content of a JSON file, or of a safetensors file
-Put = Callable[[Any, Callable[[], Stored]], str]  # (a value, its file's content) -> the object's name
-Get = Callable[[str, Callable[[Any], Any]], Any]  # (an object's name, from its content to a value) -> the value
+type Json = dict[str, Any]
+type Stored = str | dict[str, Tensor]  # the content of a JSON file, or of a safetensors file
+type Put = Callable[[Any, Callable[[], Stored]], str]  # (a value, its file's content) -> the object's name
+type Get = Callable[[str, Callable[[Any], Any]], Any]  # (an object's name, from its content to a value) -> the value
 
 OWN_FILE = 2**18  # bytes from which a tensor of weights has an object to itself, which versions can share
 

@@ -85,7 +85,7 @@ class State:
         """An id for the model that the next event brings."""
         return f"{len(self.history.events)}-{fingerprint[:8]}"
 
-    def with_event(self, event: Event) -> "State":
+    def with_event(self, event: Event) -> State:
         """The state with one more event. The new data sets that voted in an update join the past with it."""
         state = replace(self, history=self.history.with_event(event))
         if not isinstance(event, Updated):
@@ -94,7 +94,7 @@ class State:
         joining = {name: accuracy for name, accuracy in event.report.joined.items() if name in scored}
         return replace(state, joined=joining | self.joined, updates=max(self.updates, event.report.update))
 
-    def without(self, dataset: str) -> "State":
+    def without(self, dataset: str) -> State:
         """The state once a data set is retired. Its reports stay."""
         versions = {
             id: replace(version, evaluation=version.evaluation.without(dataset), accuracy=None)
@@ -103,7 +103,7 @@ class State:
         joined = {name: accuracy for name, accuracy in self.joined.items() if name != dataset}
         return replace(self, versions=versions, joined=joined)
 
-    def pruned(self) -> "State":
+    def pruned(self) -> State:
         """The state without the weights, results and gradients that nothing can need any more."""
         history = self.history
         evaluated = self.evaluated

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 from safetensors.torch import load_file, save_file
@@ -20,7 +20,6 @@ from lightning_pastacc.core.results import Report
 FORMAT = 2  # which is written; each of these is read:
 FORMATS = {1: format_1, 2: format_2}
 OBJECTS = "?" * 32 + ".*"
-T = TypeVar("T")
 
 
 class StoreError(RuntimeError):
@@ -101,7 +100,7 @@ class Store:
         write_atomically(path, lambda file: save_file(weights.published, file, {"fingerprint": weights.fingerprint}))
         return weights.fingerprint, _digest_file(path)
 
-    def _read(self, decode: Callable[[Any, str, dict[str, Any]], T]) -> T:
+    def _read[T](self, decode: Callable[[Any, str, dict[str, Any]], T]) -> T:
         """Readers take no lock, so a commit may delete the objects that they are about to read. They start again."""
         while True:
             content = self._index_bytes()
@@ -116,7 +115,7 @@ class Store:
             return None
         values: dict[str, Any] = {}
 
-        def get(name: str, build: Callable[[Any], T]) -> T:
+        def get[T](name: str, build: Callable[[Any], T]) -> T:
             if name not in values:
                 values[name] = self._values[name] if name in self._values else build(self._read_object(name))
             return values[name]
@@ -163,7 +162,7 @@ class Store:
             if path.suffix == ".json":
                 return json.loads(path.read_bytes())
             return {key: shared_copy(key, tensor) for key, tensor in load_file(path).items()}
-        except (FileNotFoundError, RuntimeError):  # torch's own error, if the file goes while it is being mapped
+        except FileNotFoundError, RuntimeError:  # torch's own error, if the file goes while it is being mapped
             if path.exists():
                 raise
             raise self._damaged(path, "is missing") from None

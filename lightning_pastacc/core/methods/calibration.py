@@ -38,7 +38,7 @@ class Point:
         """The data sets that it could still be run on."""
         return tuple(name for name in guide.sizes if name not in self.seen) if self.before else ()
 
-    def extended(self, guide: Guide, rerun: Rerun) -> "Point":
+    def extended(self, guide: Guide, rerun: Rerun) -> Point:
         added = self.unseen(guide)
         if not (added and self.before and self.after and rerun.evaluator.model.fits(self.before)):
             return self
@@ -116,7 +116,7 @@ class Calibration:
 
     def with_update(
         self, guide: Guide, effect: Effect, after: Scores, ends: tuple[Weights | None, Weights], window: int
-    ) -> "Calibration":
+    ) -> Calibration:
         """The calibration with one more point, for an update from the guide's scores to `after`."""
         if effect.missing:
             return self
@@ -130,7 +130,7 @@ class Calibration:
         point = Point(self._signal(guide, effect), gain, count, _extent(effect), errors, tuple(guide.sizes), *kept)
         return replace(self, points=(*self.points, point)[-window:])
 
-    def on_past(self, guide: Guide, rerun: Callable[[], Rerun | None]) -> "Calibration":
+    def on_past(self, guide: Guide, rerun: Callable[[], Rerun | None]) -> Calibration:
         """Refit on today's past. EF and counts add over samples, so earlier models run only the data added since."""
         points = tuple(point for point in self.points if len(point.count) == guide.slices.classes)
         if any(point.unseen(guide) for point in points) and (run := rerun()):

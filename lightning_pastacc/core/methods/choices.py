@@ -119,7 +119,7 @@ class GradSum(WeightsOnly):
         logits = torch.tensor([[0.3, -1.2], [-2.1, 0.4], [0.9, 0.7]], dtype=torch.float32)
         try:
             values = [f"{value:.4g}" for value in self.objective(logits, torch.tensor([0, 0, 1])).tolist()]
-        except (RuntimeError, IndexError):  # a loss with one weight for each class, or on another device
+        except RuntimeError, IndexError:  # a loss with one weight for each class, or on another device
             values = [getattr(self.loss, "__qualname__", type(self.loss).__name__)]
         return " ".join([super().recipe, *values])
 

@@ -28,12 +28,12 @@ class Effect:
     missing: str = ""
 
     @classmethod
-    def none(cls, guide: Guide, why: str) -> "Effect":
+    def none(cls, guide: Guide, why: str) -> Effect:
         zero = np.zeros(guide.slices.classes)
         return cls(zero, zero, missing=f"No EF: {why}.")
 
     @classmethod
-    def of(cls, evaluator: Evaluator, guide: Guide, gradients: Gradients, before: Weights, after: Weights) -> "Effect":
+    def of(cls, evaluator: Evaluator, guide: Guide, gradients: Gradients, before: Weights, after: Weights) -> Effect:
         changed = set(after.changed_from(before))
         moved = [name for name in evaluator.model.parameters if name in changed]
         moved += [prefix + "weight" for prefix in evaluator.model.norms if prefix + "running_mean" in changed]

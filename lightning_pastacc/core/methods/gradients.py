@@ -70,7 +70,7 @@ class Gradients:
     def by_class(self, values: np.ndarray, classes: int) -> np.ndarray:
         return np.bincount(self.labels, values, classes)
 
-    def copy(self) -> "Gradients":
+    def copy(self) -> Gradients:
         return replace(self, mass=self.mass.copy(), rows=self.rows.clone())
 
 

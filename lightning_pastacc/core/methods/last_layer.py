@@ -31,7 +31,7 @@ class LastLayerGradients(Gradients):
     @classmethod
     def empty(
         cls, recipe: str, bandwidth: float | None, tensors: Mapping[str, Tensor], classes: int
-    ) -> "LastLayerGradients":
+    ) -> LastLayerGradients:
         sizes = {name: tensor.numel() for name, tensor in tensors.items()}
         rows = _as_matrix(tensors)[:0].clone()
         pairs = np.empty((2, 0), np.int64)
@@ -46,7 +46,7 @@ class LastLayerGradients(Gradients):
 
     def with_samples(
         self, weights: Weights, scores: Scores, features: Tensor, multipliers: np.ndarray
-    ) -> "LastLayerGradients":
+    ) -> LastLayerGradients:
         """Add samples, once their margins are seen to be the layer's, or a multiple of them as with a temperature."""
         matrix = _as_matrix({name: weights.tensors[name] for name in self.parameters})
         features = F.pad(features, (0, matrix.shape[1] - features.shape[1]), value=1)

@@ -22,7 +22,7 @@ MAX_BYTES = 10**9
 MAX_NEAR = 2**18  # samples near the boundary that a draw chooses among; more are first thinned at random
 DRAW_BATCH = 64  # a batch size that fits for testing may not fit for a backward pass
 
-Calibrations = dict[str, Calibration]  # by method
+type Calibrations = dict[str, Calibration]  # by method
 
 
 class Draw(NamedTuple):

@@ -16,7 +16,7 @@ class Regression:
     intercept: np.ndarray
 
     @classmethod
-    def trimmed(cls, x: np.ndarray, y: np.ndarray) -> "Regression":
+    def trimmed(cls, x: np.ndarray, y: np.ndarray) -> Regression:
         """The paper's fit: least squares, without the points that are IQR outliers on either axis."""
         kept = _inliers(x) & _inliers(y)
         mean_x, mean_y = ((kept * v).sum(0) / kept.sum(0).clip(1) for v in (x, y))
@@ -24,7 +24,7 @@ class Regression:
         return cls(x, y, kept, slope, mean_y - slope * mean_x)
 
     @classmethod
-    def pooled(cls, x: np.ndarray, y: np.ndarray, count: np.ndarray) -> "Regression":
+    def pooled(cls, x: np.ndarray, y: np.ndarray, count: np.ndarray) -> Regression:
         """For a signal that is in units of accuracy already: through zero, each slope held to the common one.
 
         `count` is the samples behind each point. The common slope counts for ten updates and one flipped sample, and

@@ -23,7 +23,7 @@ class Sketch:
     scales: dict[str, Tensor]
 
     @classmethod
-    def of(cls, squares: Mapping[str, Tensor], width: int) -> "Sketch":
+    def of(cls, squares: Mapping[str, Tensor], width: int) -> Sketch:
         """Choose the scales from each parameter's summed squared gradient on a few classes."""
         room = width // 4
         generator = torch.Generator().manual_seed(0)

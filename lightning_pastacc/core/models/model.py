@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,6 @@ from lightning_pastacc.core.data.randomness import isolated_generators
 from lightning_pastacc.core.models.placement import Placement, epsilon_of
 from lightning_pastacc.core.models.ranks import Ranks
 from lightning_pastacc.core.models.weights import Weights
-
-T = TypeVar("T")
 
 
 class Model:
@@ -59,7 +57,7 @@ class Model:
     def transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return batch
 
-    def run(self, predict: Callable[[Any, Any], T], batch: Any, dataloader_idx: int = 0) -> T:
+    def run[T](self, predict: Callable[[Any, Any], T], batch: Any, dataloader_idx: int = 0) -> T:
         batch = self.transfer(batch, dataloader_idx)
         with self.precision():
             return predict(self.subject, batch)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -21,8 +21,6 @@ from lightning_pastacc.core.models.ranks import Ranks
 from lightning_pastacc.core.models.structure import Structure, signature_of
 from lightning_pastacc.core.models.traces import Traces
 from lightning_pastacc.core.models.weights import MASK, NON_PERSISTENT, Shapes, Weights
-
-T = TypeVar("T")
 
 
 def model_of(given: Any) -> Model:
@@ -64,7 +62,7 @@ class ModuleModel(Model):
 
     @property
     def may_quantise(self) -> bool:
-        return self._packed or any(isinstance(layer, torch.jit.ScriptModule) for layer in self.module.modules())
+        return self._packed
 
     @contextmanager
     def placed(self, last_fit: Placement | None) -> Iterator[None]:
@@ -295,13 +293,13 @@ class ModuleModel(Model):
 
     def slope(self, objective: Callable[[], Tensor], direction: Mapping[str, Tensor]) -> Tensor:
         with forward_ad.dual_level(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # torch's own use, on first call
+            warnings.filterwarnings("ignore", "`torch.jit.script` is not supported")  # torch's own use, on first call
             live = self.parameters
             duals = {name: forward_ad.make_dual(live[name].detach(), t.to(live[name])) for name, t in direction.items()}
             value, slope = forward_ad.unpack_dual(self._call_with(duals, objective))
             return torch.zeros_like(value) if slope is None else slope
 
-    def _call_with(self, stand_ins: Mapping[str, Tensor], work: Callable[[], T]) -> T:
+    def _call_with[T](self, stand_ins: Mapping[str, Tensor], work: Callable[[], T]) -> T:
         paths = by_name(self.module, {path: f"module.{path}" for path, _ in self.module.named_parameters()})
         swapped = {paths[name]: tensor for name, tensor in stand_ins.items()}
         return torch.func.functional_call(_Holder(self.module), swapped, (work,))
@@ -343,5 +341,5 @@ class _Holder(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, work: Callable[[], T]) -> T:
+    def forward[T](self, work: Callable[[], T]) -> T:
         return work()

@@ -2,13 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
 from torch import nn
 
 from lightning_pastacc.core.models.weights import MASK
-
-T = TypeVar("T")
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
@@ -17,7 +14,7 @@ def plain_name(path: str) -> str:
     return _WRAPPERS.sub("", path.lstrip("."))
 
 
-def by_name(module: nn.Module, by_path: Mapping[str, T]) -> dict[str, T]:
+def by_name[T](module: nn.Module, by_path: Mapping[str, T]) -> dict[str, T]:
     """Rename values that are keyed by their paths in the module."""
     originals = [path.removesuffix("_orig") for path in by_path if path.endswith("_orig")]
     buffers = dict(module.named_buffers()) if originals else {}

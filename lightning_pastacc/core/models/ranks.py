@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -24,11 +21,11 @@ class Ranks:
     def sum(self, tensor: Tensor) -> None:
         """Add up a CPU tensor across ranks, in place."""
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's value."""
         return value
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value]
 
@@ -45,6 +42,6 @@ class Ranks:
         """Around a pass that ranks run on different samples. In lockstep, an error there cannot be shared."""
         yield
 
-    def in_step(self, batches: Iterator[T]) -> Iterator[T]:
+    def in_step[T](self, batches: Iterator[T]) -> Iterator[T]:
         """Inside `together`: for a model whose forward pass communicates, agree before each batch."""
         return batches

@@ -14,7 +14,7 @@ class Structure:
     def __init__(self, module: nn.Module) -> None:
         self.layers = layers = list(module.modules())
         tables: list[Any] = [table for layer in layers for table in (layer._modules, layer._parameters, layer._buffers)]
-        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]  # TorchScript's are fixed
+        self._tables = [(table, dict(table)) for table in tables]
         self._sizes = [(layer, layer.out_features) for layer in layers if isinstance(layer, nn.Linear)]
         self._storage = [(parameter, parameter.data) for parameter in module.parameters()]
 

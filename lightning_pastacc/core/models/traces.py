@@ -19,8 +19,7 @@ class Traces:
     """
 
     def __init__(self, layers: Iterable[nn.Module], others: Iterable[Any] = ()) -> None:
-        # Frozen TorchScript has no mode.
-        self._modes = {layer: layer.training for layer in layers if hasattr(layer, "training")}
+        self._modes = {layer: layer.training for layer in layers}
         self._attributes = [(vars(m), dict(vars(m))) for m in self._modes if type(m).__name__ not in _WRAPPERS]
         self._trains = [(p, p.requires_grad) for layer in self._modes for p in layer.parameters(recurse=False)]
         values = (value for _, saved in self._attributes for name, value in saved.items() if name not in _TORCHS_OWN)

@@ -57,13 +57,13 @@ class Weights:
         """The entries of the `state_dict` that could not be copied."""
         return [name.removesuffix(OPAQUE) for name in self.published if name.endswith(OPAQUE)]
 
-    def same_as(self, other: "Weights") -> bool:
+    def same_as(self, other: Weights) -> bool:
         return self is other or self.hashes == other.hashes
 
-    def changed_from(self, other: "Weights") -> list[str]:
+    def changed_from(self, other: Weights) -> list[str]:
         return [name for name, value in self.hashes.items() if other.hashes.get(name) != value]
 
-    def diverged_from(self, other: "Weights", names: Collection[str]) -> bool:
+    def diverged_from(self, other: Weights, names: Collection[str]) -> bool:
         """Whether one of these tensors has a NaN or an infinity that is new. A mask may hold -inf all along."""
         for name in self.changed_from(other):
             new = self.tensors[name]
@@ -75,7 +75,7 @@ class Weights:
                 return True
         return False
 
-    def shaken(self, names: Collection[str], epsilon: float) -> "Weights":
+    def shaken(self, names: Collection[str], epsilon: float) -> Weights:
         """These weights, with each value of the named tensors off by a random share of up to `epsilon`."""
         generator = torch.Generator().manual_seed(0)
 
@@ -88,7 +88,7 @@ class Weights:
         chosen = {name: t for name, t in self.tensors.items() if name in names and t.is_floating_point()}
         return Weights(self.tensors | {name: shake(tensor) for name, tensor in chosen.items()})
 
-    def mismatch(self, other: "Weights") -> str | None:
+    def mismatch(self, other: Weights) -> str | None:
         """The first layer in which these weights differ from the others in shape, in words."""
         if self.shapes == other.shapes:
             return None

@@ -24,7 +24,7 @@ class Carried:
     ages: np.ndarray  # updates since each sample was read
 
     @classmethod
-    def of(cls, guide: Guide, margins: np.ndarray, layout: Layout) -> "Carried":
+    def of(cls, guide: Guide, margins: np.ndarray, layout: Layout) -> Carried:
         """From the `margins` that an update is thought to have given the guide's samples."""
         ages = np.zeros(len(guide), np.uint8) if guide.ages is None else guide.ages.clip(max=OLDEST - 1)
         return cls(layout, guide.indices, margins.clip(-MAX_MARGIN, MAX_MARGIN), guide.scores.rivals, ages + 1)

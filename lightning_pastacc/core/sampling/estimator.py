@@ -21,7 +21,7 @@ EVEN = 0.3  # over all the samples
 EVEN_CLASSES = 0.1  # over the classes
 EVEN_LATER = 0.7  # a gate that is still undecided is mostly waiting to rule out damage to confident samples
 
-Observe = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+type Observe = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Estimator:

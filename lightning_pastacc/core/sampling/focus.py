@@ -14,7 +14,7 @@ from lightning_pastacc.core.sampling.totals import SIDES, Totals
 
 STREAM = 2**31  # so that the lots are not the numbers that a user has drawn the data with
 
-_made: WeakKeyDictionary[Guide, dict[tuple[int, int], "Focus"]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[Guide, dict[tuple[int, int], Focus]] = WeakKeyDictionary()
 
 
 class Focus:
@@ -32,7 +32,7 @@ class Focus:
         self.right = whole.slices.counts(whole.scores.right, whole.scores.labels)
 
     @classmethod
-    def of(cls, whole: Guide, size: int, seed: int) -> "Focus":
+    def of(cls, whole: Guide, size: int, seed: int) -> Focus:
         """As with any guide, it is made before training and found after it."""
         made = _made.setdefault(whole, {})
         if (size, seed) not in made:

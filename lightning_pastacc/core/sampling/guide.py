@@ -14,7 +14,7 @@ from lightning_pastacc.core.sampling.chance import beats_chance
 from lightning_pastacc.core.sampling.strata import Strata
 
 # Strata take time in proportion to the past, so they are made before training and found here after it.
-_made: WeakKeyDictionary[Evaluation, dict[tuple[int, frozenset[str]], "Guide"]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[Evaluation, dict[tuple[int, frozenset[str]], Guide]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Guide:
     ages: np.ndarray | None = None  # updates since each was read, if some results are only carried over
 
     @classmethod
-    def of(cls, evaluation: Evaluation, names: Collection[str], classes: int) -> "Guide":
+    def of(cls, evaluation: Evaluation, names: Collection[str], classes: int) -> Guide:
         """Take the results on these data sets, for labels below `classes`."""
         made = _made.setdefault(evaluation, {})
         key = classes, frozenset(names)
@@ -36,7 +36,7 @@ class Guide:
         return made[key]
 
     @classmethod
-    def _select(cls, evaluation: Evaluation, classes: int, names: frozenset[str]) -> "Guide":
+    def _select(cls, evaluation: Evaluation, classes: int, names: frozenset[str]) -> Guide:
         parts = evaluation.parts
         votes = evaluation.scores.scorable(classes)
         for name in parts.sizes.keys() - names:

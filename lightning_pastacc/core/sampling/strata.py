@@ -40,7 +40,7 @@ class Strata:
         return self.margin > 0
 
     @classmethod
-    def of(cls, scores: Scores, slices: Slices, ages: np.ndarray | None) -> "Strata":
+    def of(cls, scores: Scores, slices: Slices, ages: np.ndarray | None) -> Strata:
         keys = _pair_keys(scores, slices.classes)
         groups = len(keys) if ages is None else (1 + len(AGES)) * len(keys)
         bands = int(np.clip(MAX_STRATA // (2 * groups), 6, 64))
@@ -65,9 +65,9 @@ class Strata:
         by_dataset = sparse.vstack([sparse.csr_array(count[None]) for count in counts])
         size = np.asarray(by_dataset.sum(0)).ravel()
         used = np.flatnonzero(size)
-        group, band = np.divmod(used, width)
-        age, pair = np.divmod(group, len(keys))
-        label, rival = np.divmod(keys[pair], slices.classes + 1)
+        group, band = divmod(used, width)
+        age, pair = divmod(group, len(keys))
+        label, rival = divmod(keys[pair], slices.classes + 1)
         by_class = sparse.csr_array((size[used], (label, np.arange(len(used)))), (slices.classes, len(used)))
         members = sparse.vstack(
             [sparse.csr_array(size[None, used]), by_class, by_dataset.tocsr()[:, used]], "csr", float

@@ -27,7 +27,7 @@ class Totals:
     limits: np.ndarray  # if every unread sample had flipped one way
 
     @classmethod
-    def exact(cls, slices: Slices, before: Scores, after: Scores) -> "Totals":
+    def exact(cls, slices: Slices, before: Scores, after: Scores) -> Totals:
         was = before.right
         now = after.right
         broken = slices.counts(was & ~now, before.labels)
@@ -56,14 +56,14 @@ class Totals:
 
     # A model's *accuracy* is the totals of a change to it from one that has no sample right.
 
-    def accuracy(self) -> "Totals":
+    def accuracy(self) -> Totals:
         """That of the model which the change leads to."""
         assert self.before is not None
         return replace(
             self, before=0 * self.before, broken=None, delta=self.before + self.delta, limits=self.before + self.limits
         )
 
-    def minus(self, earlier: "Totals") -> "Totals":
+    def minus(self, earlier: Totals) -> Totals:
         """The change between two accuracies that were estimated from separate draws."""
         return replace(
             self,
@@ -74,7 +74,7 @@ class Totals:
             limits=self.limits - earlier.limits[::-1],
         )
 
-    def with_datasets(self, slices: Slices, size: np.ndarray, right: np.ndarray) -> "Totals":
+    def with_datasets(self, slices: Slices, size: np.ndarray, right: np.ndarray) -> Totals:
         """This accuracy with further data sets, which add `size` samples to each of `slices`, `right` of them right."""
         numbers = {name: number for number, name in enumerate(slices.datasets.sizes, slices.of_datasets.start)}
         places = [*range(slices.of_datasets.start), *(numbers[name] for name in self.slices.datasets.sizes)]

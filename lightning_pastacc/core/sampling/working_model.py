@@ -32,7 +32,7 @@ class Movement:
     scale: np.ndarray
 
     @classmethod
-    def fit(cls, strata: Strata, shifts: np.ndarray, read: np.ndarray, moves: np.ndarray) -> "Movement":
+    def fit(cls, strata: Strata, shifts: np.ndarray, read: np.ndarray, moves: np.ndarray) -> Movement:
         """Fit it to the margin changes `moves` of samples in the strata `read`, given EF's shift for each class.
 
         The centre is linear in the margin and in the shifts of the class and of the rival, plus shrunken offsets for
@@ -71,14 +71,14 @@ class Movement:
         return cls(centre + tilt, understated * scale)
 
     @classmethod
-    def of_stale(cls, strata: Strata, read: np.ndarray, moves: np.ndarray, update: "Movement") -> "Movement":
+    def of_stale(cls, strata: Strata, read: np.ndarray, moves: np.ndarray, update: Movement) -> Movement:
         """Fit how far the stale margins are off, by the `moves` from them to the true ones. Those of age 0 are true."""
         stale = strata.age > 0
         among = stale[read]
         drift = cls.fit(strata, np.zeros(strata.slices.classes), read[among], moves[among]) if among.any() else update
         return cls(drift.centre * stale, np.where(stale, drift.scale, 1e-30))
 
-    def then(self, later: "Movement") -> "Movement":
+    def then(self, later: Movement) -> Movement:
         return Movement(self.centre + later.centre, np.hypot(self.scale, later.scale))
 
     def chance_right(self, margins: np.ndarray) -> np.ndarray:
