@@ -5,10 +5,11 @@ DATA_ROOT=data python -m benchmarks.speed OUT
 
 import argparse
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 
@@ -70,34 +71,50 @@ def with_history(name, method, loader, folder):
     return PastAccuracyMonitor(loader, method=method, dirpath=folder, verify_every=0)
 
 
-def interfaces(sizes):
+def interfaces(name, size, on_disk, folder):
+    """The rivals, then the probe through the callback and through the engine."""
+    loader = past(size, on_disk)
+    new = update(deployed(name), 1)
+    row = {"model": name, "samples": size}
+    row["test"] = full_test(new, loader, 3 if size < 500_000 else 1)
+    row["subsample"] = time_subsample(new, loader, 2000)
+    monitor = PastAccuracyMonitor(loader, verify_every=0, dirpath=folder)
+    row["probe"] = median(watched(name, monitor, seed).wait for seed in range(REPEATS))
+    row["engine"] = timed(lambda: monitor.engine.estimate(new), REPEATS)
+    if on_disk:
+        engine = PastAccuracy(past(size, on_disk, persistent_workers=True), dirpath=folder)
+        row["engine, persistent workers"] = timed(lambda: engine.estimate(new), REPEATS)
+    monitor.verify_every = 1
+    row["all work"] = watched(name, monitor, 1).work
+    return row
+
+
+def in_memory(sizes):
     for name in ("mlp", "cnn"):
         with tempfile.TemporaryDirectory() as folder:
             weights_only = {m: with_history(name, m, past(500), f"{folder}/{m}") for m in ("boundary", "gradsum")}
-            for on_disk, size in [*((False, size) for size in sizes), (True, sizes[-1])]:
-                loader, new = past(size, on_disk), update(deployed(name), 1)
-                row = {"model": name, "past": "disk" if on_disk else "memory", "samples": size}
-                row["test"] = full_test(new, loader, 3 if size < 500_000 else 1)
-                row["subsample"] = time_subsample(new, loader, 2000)
-                own = f"{folder}/probe {size} {on_disk}"
-                monitor = PastAccuracyMonitor(loader, verify_every=0, dirpath=own)
-                row["probe"] = median(watched(name, monitor, seed).wait for seed in range(REPEATS))
-                row["engine"] = timed(lambda: monitor.engine.estimate(new), REPEATS)  # noqa: B023
-                if on_disk:
-                    engine = PastAccuracy(past(size, on_disk, persistent_workers=True), dirpath=own)
-                    row["engine, persistent workers"] = timed(lambda: engine.estimate(new), REPEATS)  # noqa: B023
-                monitor.verify_every = 1
-                row["all work"] = watched(name, monitor, 1).work
-                for method in () if on_disk else weights_only:
-                    monitor = PastAccuracyMonitor(loader, method=method, dirpath=f"{folder}/{method}", verify_every=0)
+            for size in sizes:
+                row = interfaces(name, size, False, f"{folder}/probe {size}")
+                for method in weights_only:
+                    settings = {"method": method, "dirpath": f"{folder}/{method}", "verify_every": 0}
+                    monitor = PastAccuracyMonitor(past(size), **settings)
                     row[method] = median(watched(name, monitor, seed).wait for seed in range(REPEATS))
                     if method == "gradsum" and size == sizes[len(sizes) // 2]:
-                        row["gradsum pass"] = timed(lambda: monitor.verify(new))  # noqa: B023
+                        row["gradsum pass"] = timed(partial(monitor.verify, update(deployed(name), 1)))
                 yield row
 
 
-def error_against_time(size, candidates=6, draws=10):
+def on_files(sizes):
+    # Python does this for a script. Under `python -m`, each worker would import torch anew.
+    multiprocessing.set_forkserver_preload(["benchmarks.speed"])
+    for name in ("mlp", "cnn"):
+        with tempfile.TemporaryDirectory() as folder:
+            yield interfaces(name, sizes[-1], True, folder)
+
+
+def error_against_time(sizes, candidates=6, draws=10):
     """Each method's RMSE and time on the same updates of one deployed MLP."""
+    size = sizes[-1]
     loader, old = past(size), deployed("mlp")
     news = [update(deployed("mlp", 6e-5), seed) for seed in range(1, 1 + candidates)]
     was = right(old, loaded(size))
@@ -155,7 +172,7 @@ def commands(sizes):
 def draw(tables, file):
     figure = Figure((10, 3.8), layout="constrained")
     left, right_axes = figure.subplots(1, 2)
-    table = tables["interfaces"].query("model == 'cnn' and past == 'memory'")
+    table = tables["in_memory"].query("model == 'cnn'")
     styles = {"trainer.test": "ks-", "subsample": "C1^--", "probe": "C0o-", "boundary": "C2D-", "gradsum": "C3v-"}
     for method, style in styles.items():
         left.loglog(table.samples, table[method.removeprefix("trainer.")], style, label=method)
@@ -175,19 +192,23 @@ def draw(tables, file):
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (in_memory, on_files, error_against_time, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a part that this folder already holds is not run again")
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
-    args, results = parser.parse_args(), {}
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    args = parser.parse_args()
     quiet_lightning()
     args.out.mkdir(parents=True, exist_ok=True)
-    for part in (interfaces, error_against_time, commands):
-        if not (file := args.out / f"{part.__name__}.json").exists():
+    results = {}
+    for name in args.only:
+        if not (file := args.out / f"{name}.json").exists():
             rows = []
-            for measured in part(args.sizes if part in (interfaces, commands) else args.sizes[-1]):
+            for measured in parts[name](args.sizes):
                 print(measured, file=sys.stderr, flush=True)
                 rows.append(measured)
             file.write_text(json.dumps(rows))
-        results[part.__name__] = pd.DataFrame(json.loads(file.read_text()))
-        print(f"\n{part.__name__}\n\n{results[part.__name__].to_markdown(index=False, floatfmt='.4g')}", flush=True)
-    draw(results, args.out / "speed.png")
+        results[name] = pd.DataFrame(json.loads(file.read_text()))
+        print(f"\n{name}\n\n{results[name].to_markdown(index=False, floatfmt='.4g')}", flush=True)
+    if {"in_memory", "error_against_time"} <= results.keys():
+        draw(results, args.out / "speed.png")
