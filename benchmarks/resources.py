@@ -80,7 +80,7 @@ def ranks(size=200_000):
 
 
 def importing():
-    code = "import lightning, time; t = time.perf_counter(); import lightning_pastacc; print(time.perf_counter() - t)"
+    code = "import lightning, time; t = time.time(); from lightning_pastacc import *; print(time.time() - t)"
     seconds = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
     print(f"import, after Lightning: {seconds:.3f} s")
 

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -16,7 +17,7 @@ from torch.utils import data as D
 
 from lightning_pastacc import PastAccuracy, PastAccuracyMonitor, Probe
 from tests.core.test_inputs import DATA, Then, X, Y, assert_true_change, report_of
-from tests.kit import Items, Model, accuracy, fit, network, updated
+from tests.kit import Items, Model, accuracy, fit, network, python, updated
 
 OLD = network()
 NEW = updated(OLD)
@@ -94,6 +95,32 @@ def test_spawned_workers_get_only_their_own_data_set():
     assert engine.ledger.state.versions.popitem()[1].evaluation.scores.right.mean() == pytest.approx(
         accuracy(OLD, DATA)
     )
+
+
+WORKERS_IMPORTS = """
+import torch
+from lightning_pastacc import PastAccuracy, PastAccuracyMonitor
+from light import Light
+
+PastAccuracy(torch.utils.data.DataLoader(Light(), 4, num_workers=1)).prepare(torch.nn.Linear(2, 2))
+"""
+LIGHT = """
+import sys, torch
+
+class Light(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info():
+            print("a worker has", {"lightning", "scipy"} & set(sys.modules), flush=True)
+        return torch.ones(2), index % 2
+"""
+
+
+def test_workers_import_neither_lightning_nor_scipy():
+    Path("light.py").write_text(LIGHT)
+    assert set(python("-c", WORKERS_IMPORTS).stdout.splitlines()) == {"a worker has set()"}
 
 
 class Collating(D.Dataset):

@@ -257,7 +257,7 @@ def test_importing_is_light_and_leaves_lightnings_logger():
 import sys, lightning
 from lightning_utilities.core import rank_zero
 log, known = rank_zero.log, set(sys.modules)
-import lightning_pastacc
+from lightning_pastacc import *
 assert rank_zero.log is log
 print(*{name.split(".")[0] for name in set(sys.modules) - known})
 """
