@@ -106,7 +106,7 @@ def in_memory(sizes):
 
 def on_files(sizes):
     # Python does this for a script. Under `python -m`, each worker would import torch anew.
-    multiprocessing.set_forkserver_preload(["benchmarks.speed"])
+    multiprocessing.set_forkserver_preload(["benchmarks.timing", "lightning_pastacc.experiments.cli"])
     for name in ("mlp", "cnn"):
         with tempfile.TemporaryDirectory() as folder:
             yield interfaces(name, sizes[-1], True, folder)
